@@ -109,15 +109,8 @@ def entities(args: argparse.Namespace) -> None:
     print_header("Sparsity", "Entity F1")
     for sparsity in (0, 0.5, 0.8):
         # The dense run trains the head and the model. The others prune what it learned, and don't train.
-        start = (
-            [
-                f"--model.network={args.output_dir / 'entities-0'}",
-                "--trainer.max_steps=0",
-                "--pruning.calibration_samples=512",
-            ]
-            if sparsity
-            else []
-        )
+        trained = [f"--model.network={args.output_dir / 'entities-0'}", "--trainer.max_steps=0"]
+        start = [*trained, "--pruning.calibration_samples=512"] if sparsity else ["--trainer.precision=bf16-mixed"]
         flags = [
             f"--config={CONFIGS / 'entities.yaml'}",
             *files,
