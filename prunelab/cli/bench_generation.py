@@ -10,10 +10,11 @@ import torch
 from rich import filesize
 from transformers.generation import BaseStreamer
 
-from prunelab.cli.generate import GREEDY, check_context, open_generator
+from prunelab.cli.generate import check_context, open_generator
 from prunelab.cli.summary import print_columns
 from prunelab.core.paging import trim_heap
 from prunelab.export.loading import packed_in
+from prunelab.models.sampling import GREEDY
 
 _PROMPT_LENGTH = 16
 

@@ -14,12 +14,7 @@ from prunelab.core.progress import say
 from prunelab.export.loading import export_in, find_packed, load, open_network
 from prunelab.export.manifest import read_manifest
 from prunelab.models.pretrained import load_tokenizer
-
-GREEDY: dict[str, Any] = {
-    "do_sample": False,
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-}  # whatever the model's own settings
+from prunelab.models.sampling import GREEDY
 
 
 def run(command: str, description: str, args: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """transformers' private switches."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,21 @@ def without_fused_kernels(network: nn.Module) -> Iterator[None]:
         overridden(key, [(config, "eager") for config in configs if hasattr(config, key)]),
     ):
         yield
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """`from_pretrained` logs a table of the weights that it had to initialise."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -11,6 +11,7 @@ from prunelab.core.precision import FastProducts
 from prunelab.data.windows import IGNORED
 from prunelab.models.batches import main_input
 from prunelab.models.modes import evaluating
+from prunelab.models.sampling import GREEDY
 from prunelab.models.store import WeightStore
 
 _PROMPT_TOKENS, _NEW_TOKENS = 24, 24
@@ -38,8 +39,7 @@ def continuations(store: WeightStore, tokenizer: Any, batch: Any, count: int, an
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=new,
-            do_sample=False,
-            num_beams=1,
+            **GREEDY,
             pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
         )
     rows = written if pairs else written[:, ids.shape[1] :]

@@ -11,7 +11,6 @@ from torchmetrics import Metric
 from prunelab.data.windows import IGNORED
 from prunelab.evaluation.supervised import Classification, find_labels
 from prunelab.evaluation.task import count_rows
-from prunelab.models.batches import call, prediction
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
@@ -60,10 +59,14 @@ class TokenClassification(Classification):
         return {"f1": EntityF1()} if any(str(tag).startswith(("B-", "I-")) for tag in tags) else {}
 
     def sequences(self, network: Any, batch: Any) -> tuple[list[Any], list[Any]]:
-        labels: Any = find_labels(batch)
-        scored, names = (labels != IGNORED).cpu(), network.config.id2label
+        return self.sentences(network, batch, *self.predict(network, batch))
+
+    def sentences(self, network: Any, batch: Any, outputs: Tensor, labels: Tensor) -> tuple[list[Any], list[Any]]:
+        """The rows of `predict` as each sentence's predicted and true tags."""
+        padded: Any = find_labels(batch)
+        lengths, names = (padded != IGNORED).sum(1).tolist(), network.config.id2label
         found, wanted = (
-            [[names[tag] for tag in row[own].tolist()] for row, own in zip(tags.cpu(), scored, strict=True)]
-            for tags in (prediction(call(network, batch)).argmax(-1), labels)
+            [[names[tag] for tag in sentence.tolist()] for sentence in tags.cpu().split(lengths)]
+            for tags in (outputs.argmax(-1), labels)
         )
         return found, wanted

@@ -16,6 +16,7 @@ from prunelab.core.errors import InputError, first_line
 from prunelab.core.precision import FastProducts, is_out_of_memory
 from prunelab.evaluation.by_blocks import Bar, with_blocks_run_ahead
 from prunelab.evaluation.causal_lm import CausalLM, check_causal
+from prunelab.evaluation.entities import TokenClassification
 from prunelab.evaluation.metrics import WeightedMean
 from prunelab.evaluation.task import Task
 from prunelab.models.batches import call, moved
@@ -71,7 +72,11 @@ class Scorer:
                     self.divergence.update(kl_divergence(outputs, dense_rows.take(len(outputs))), len(labels))
         if self.prepare(network):
             with FastProducts():
-                found, wanted = self.task.sequences(network, batch)
+                found, wanted = (
+                    self.task.sentences(network, batch, outputs, labels)  # it came in one part, so needn't run again
+                    if type(self.task) is TokenClassification
+                    else self.task.sequences(network, batch)
+                )
             for metric in self.sequence_metrics.values():
                 metric.update(found, wanted)
 

@@ -16,9 +16,9 @@ from prunelab.data.windows import IGNORED
 from prunelab.evaluation.metrics import Perplexity
 from prunelab.evaluation.supervised import Classification
 from prunelab.evaluation.task import count_rows
+from prunelab.models.sampling import GREEDY
 
 _CHRF_ORDERS = 6
-_GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
 
 
 class Bleu(SacreBLEUScore):
@@ -86,7 +86,7 @@ class Seq2Seq(Classification):
 
     def sequences(self, network: Any, batch: Any) -> tuple[list[Any], list[Any]]:
         inputs = {key: batch[key] for key in ("input_ids", "attention_mask") if key in batch}
-        written = network.generate(**inputs, **_GREEDY, max_new_tokens=self._limit(network))
+        written = network.generate(**inputs, **GREEDY, max_new_tokens=self._limit(network))
         return self._texts(written), [[text] for text in self._texts(batch["labels"])]
 
     def _texts(self, rows: Tensor) -> list[str]:
@@ -109,6 +109,6 @@ class Transcription(Seq2Seq):
         prompt = {"decoder_input_ids": batch["decoder_input_ids"][:, :given]} if "decoder_input_ids" in batch else {}
         model = getattr(network, "base", network)
         generate: Any = GenerationMixin.generate
-        written = generate(model, batch["input_features"], **prompt, **_GREEDY, max_new_tokens=self._limit(network))
+        written = generate(model, batch["input_features"], **prompt, **GREEDY, max_new_tokens=self._limit(network))
         found, wanted = (list(map(BasicTextNormalizer(), self._texts(rows))) for rows in (written, batch["labels"]))
         return found, wanted

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from prunelab.compat.transformers import without_load_report
 from prunelab.core.errors import InputError
 
 Head = Literal["SequenceClassification", "TokenClassification", "ImageClassification"]
@@ -38,7 +39,7 @@ def with_new_head(network: Any, kind: Head, labels: Sequence[str], pad_token_id:
     if network.device.type == "meta":
         return empty.to(network.dtype)
     stored = {f"{empty.base_model_prefix}.{name}": each for name, each in network.base_model.state_dict().items()}
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), without_load_report():  # the caller says that the head is new
         torch.default_generator.manual_seed(torch.initial_seed())
         built, info = type(empty).from_pretrained(
             None, config=config, state_dict=stored, dtype=network.dtype, output_loading_info=True, use_kernels=False

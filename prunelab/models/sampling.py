@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# For `generate`. These override what a model's own generation settings say.
+GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
 _CLASSES_AT_ONCE = 256
 
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from prunelab import CausalLM
 from prunelab.data.windows import Windows, collate
+from prunelab.evaluation.continuations import continuations
 from prunelab.evaluation.scoring import score
 from prunelab.models.store import WeightStore
 from tests.support import ARCHITECTURES, VOCABULARY, tiny_classifier, tiny_lm, token_batches
@@ -96,3 +97,13 @@ def test_a_tuples_mask_hides_left_padding_from_the_network():
     assert score(WeightStore(network, CPU), CausalLM(), [padded]) == pytest.approx(
         score(WeightStore(network, CPU), CausalLM(), [ids[:, 6:]])
     )
+
+
+def test_continuations_are_greedy_whatever_the_model_stores(tokenizer):
+    network, ids = tiny_lm().eval(), torch.arange(3, 11)[None]
+    network.generation_config.update(repetition_penalty=50.0, eos_token_id=None)
+    [(_, written)] = continuations(WeightStore(network, ids.device), tokenizer, {"input_ids": ids}, 1, False)
+    expected = ids[:, :4]
+    for _ in range(24):
+        expected = torch.cat([expected, network(expected).logits[:, -1:].argmax(-1)], 1)
+    assert written == tokenizer.decode(expected[0, 4:], skip_special_tokens=True)

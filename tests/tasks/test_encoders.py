@@ -1,6 +1,7 @@
 """New heads, entities, masked language modelling, and pruning with no task."""
 
 import json
+import logging
 import random
 from copy import deepcopy
 from pathlib import Path
@@ -12,8 +13,11 @@ import transformers
 from seqeval.metrics import f1_score
 
 from prunelab import InputError, LoRA, PrunableModule, PrunelabWarning, TokenClassificationData, load
-from prunelab.evaluation.entities import EntityF1
+from prunelab.evaluation.entities import EntityF1, TokenClassification
 from prunelab.evaluation.masked_lm import MaskedLM
+from prunelab.evaluation.scoring import score
+from prunelab.models.heads import with_new_head
+from prunelab.models.store import WeightStore
 from tests.support import WORDS, quiet_trainer, sentences, tiny_classifier, tiny_lm, token_batches, zeros
 
 LINES = [line.split() for line in sentences(80, seed=0)]
@@ -165,3 +169,21 @@ def test_a_decoder_gets_a_head_but_no_random_teacher_and_ignored_labels_are_not_
     assert fit(*flags).result["metrics"]["final"]["count"] == 4
     only = fit(*flags, "--model.network=out", "--trainer.max_steps=0", "--evaluate.enabled=false", name="only")
     assert only.result["protocol"]["classes"] == {}
+
+
+def test_a_new_head_is_announced_once_and_tagging_runs_the_network_once(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    encoder = transformers.AutoModelForMaskedLM.from_config(tiny_classifier("distilbert").config)
+    network = with_new_head(encoder, "TokenClassification", ["O", "B-place", "I-place"], None).eval()
+    assert not caplog.records
+    ids = torch.randint(3, 20, (4, 6), generator=torch.Generator().manual_seed(0))
+    labels = (ids % 3).masked_fill(torch.arange(6) > torch.tensor([[5], [2], [0], [3]]), -100)
+    names, calls = network.config.id2label, []
+    wanted, found = (
+        [[names[tag] for tag in row[own != -100].tolist()] for row, own in zip(tags, labels, strict=True)]
+        for tags in (labels, network(ids).logits.argmax(-1))
+    )
+    network.register_forward_hook(lambda *_: calls.append(1))
+    figures = score(WeightStore(network, ids.device), TokenClassification(), [{"input_ids": ids, "labels": labels}])
+    assert figures["f1"] == pytest.approx(f1_score(wanted, found))
+    assert len(calls) == 1
