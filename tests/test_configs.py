@@ -51,7 +51,7 @@ def test_best_lies_over_any_config(fit, repository, flags, sparsity):
     assert sparsity_of(run.weights) == sparsity
     assert run.result["identity"]["pruning.method"].endswith("ADMM")
     if "2:4" in flags[0]:
-        assert "Sensitivity had no say" in run.out
+        assert "Sensitivity was ignored" in run.out
         for weight in block_matrices(run.weights).values():
             assert torch.all(weight.T.reshape(-1, 4).count_nonzero(1) == 2)
 

@@ -168,7 +168,7 @@ class BudgetCallback(PipelineCallback):
         if trainer.world_size > 1:
             raise InputError("budget works on one device. Leave it out, or set trainer.devices=1.")
         if self.adapt and privacy is not None:
-            raise InputError("budget.adapt changes the batch, on which model.privacy's epsilon rests. Leave one out.")
+            raise InputError("budget.adapt changes the batch size, and so model.privacy's epsilon. Remove one.")
         if self.background:
             sensors.lower_priority()
         if self._memory:
@@ -234,7 +234,7 @@ class BudgetCallback(PipelineCallback):
                 for callback in pipeline(trainer):
                     callback.on_pause(trainer)
                 time.sleep(self.poll_seconds)
-        say("Going on.")
+        say("Resuming training.")
         log_figures(trainer, {"budget/paused": 0})
 
 

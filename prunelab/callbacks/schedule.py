@@ -60,7 +60,10 @@ class GradualScheduleCallback(Gradual, PolicyCallback):
         if not self.is_complete and not self.enabled:
             note("The schedule was switched off when training ended, so the target sparsity wasn't reached")
         elif not self.is_complete:
-            note(f"Training stopped at step {trainer.global_step}, before the schedule's end: the rest went at once")
+            note(
+                f"Training stopped at step {trainer.global_step}, before the schedule's end, "
+                "so the model was pruned to the final sparsity at once"
+            )
             with (pruning := pruning_of(trainer)).changing_masks(trainer):
                 pruning.session.prune(pruning.target_sparsity)
 

@@ -78,7 +78,7 @@ def _opened(path: Path) -> dict[str, Any]:
 
 def _pass_over(path: Path, damage: str) -> None:
     damage = damage if zipfile.is_zipfile(path) else "is cut short"
-    note(f"The checkpoint {path} {damage}, so it is passed over.")
+    note(f"The checkpoint {path} {damage}, so it was skipped.")
 
 
 def load_weights(network: nn.Module, path: Path) -> None:

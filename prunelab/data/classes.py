@@ -109,7 +109,7 @@ def _refuse_strays(classes: Mapping[str, int], count: int) -> None:
     marks = [word for word in words if word.casefold() in _MISSING_MARKS]
     moved = any(classes[number] != int(number) for number in numbers)
     if numbers and (marks or (len(numbers) >= len(words) and (moved or len(words) <= 2))):
-        raise StrayLabelError((marks or words)[0], "but the other labels are numbers. Mend it, or remove the example.")
+        raise StrayLabelError((marks or words)[0], "but the other labels are numbers. Fix it, or remove the example.")
     if marks and 0 < count <= max(classes.values()):
         raise StrayLabelError(marks[0], "which is no class. Label the example, or remove it.")
     if marks:

@@ -60,4 +60,4 @@ def _is_utf8(sample: bytes) -> bool:
 def _refuse_damaged_utf8(path: Path, sample: bytes) -> None:
     valid = sample.decode(errors="ignore")
     if sum(not character.isascii() for character in valid) > (strays := len(sample) - len(valid.encode())):
-        raise InputError(f"{path} is UTF-8 but for {strays} bytes that aren't. Mend them, and save it as UTF-8.")
+        raise InputError(f"{path} is UTF-8 but for {strays} bytes that aren't. Fix them, and save it as UTF-8.")

@@ -61,7 +61,7 @@ def _class_folders(key: str, root: Path) -> Examples:
             with Image.open(file) as image:
                 image.verify()
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"{file} can't be read as an image ({error}). Mend it, or remove it.") from error
+            raise InputError(f"{file} can't be read as an image ({error}). Fix it, or remove it.") from error
     return Examples(files, [label for _, label in images], partial(map, Path.read_bytes, files), {0: str(root)})
 
 

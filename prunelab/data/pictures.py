@@ -73,7 +73,7 @@ def opened(source: Stored) -> Image.Image:
         with Image.open(source if isinstance(source, Path) else BytesIO(stored_bytes(source))) as image:
             return ImageOps.exif_transpose(image)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{_name(source)} can't be read as an image ({error}). Mend it, or remove it.") from error
+        raise InputError(f"{_name(source)} can't be read as an image ({error}). Fix it, or remove it.") from error
 
 
 def _name(source: Stored) -> str:

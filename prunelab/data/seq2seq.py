@@ -45,7 +45,7 @@ class _Pairs(Rows):
     def parse(self, row: Mapping[str, Any], where: str, folder: Path | None) -> tuple[str, str]:
         source, target = (text_in(row, column, where, key) for key, column in self._sides.items())
         if not source.strip() or not target.strip():
-            raise InputError(f"{where} has an empty {'target' if source.strip() else 'source'}. Mend it, or remove it.")
+            raise InputError(f"{where} has an empty {'target' if source.strip() else 'source'}. Fix it, or remove it.")
         return source, target
 
     def adapt_to(self, model: nn.Module) -> None:

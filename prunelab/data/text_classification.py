@@ -71,7 +71,7 @@ class _Texts(Labelled):
             for number, row in enumerate(rows, start=1):
                 cells = tuple(row[column] for column in self._text_columns(list(row), where))
                 if not all(isinstance(cell, str) for cell in cells):
-                    raise InputError(f"Row {number} of {where} has {cells[0]!r:.40} for text. Mend it, or remove it.")
+                    raise InputError(f"Row {number} of {where} has {cells[0]!r:.40} for text. Fix it, or remove it.")
                 texts.append(tuple(cell.encode(errors="replace").decode() for cell in cells))
                 labels.append(row[find_column(self.label_column, list(row), where, "label_column")])
                 names_its_column = str(labels[-1]).strip().casefold() == self.label_column.casefold()

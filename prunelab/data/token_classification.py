@@ -83,10 +83,10 @@ class _Sentences(Rows):
         words, tags = row[find_column(self._words, list(row), where)], row[self._tag_column(list(row), where)]
         if not (isinstance(words, list) and isinstance(tags, list) and 0 < len(words) == len(tags)):
             raise InputError(
-                f"{where} must have a list of words and an equally long list of tags. Mend it, or remove it."
+                f"{where} must have a list of words and an equally long list of tags. Fix it, or remove it."
             )
         if not all(isinstance(word, str) for word in words) or not all(isinstance(tag, str | int) for tag in tags):
-            raise InputError(f"{where} has a word that isn't text, or a tag that is missing. Mend it, or remove it.")
+            raise InputError(f"{where} has a word that isn't text, or a tag that is missing. Fix it, or remove it.")
         return tuple(words), tuple(map(_tag_name, tags))
 
     def adapt_to(self, model: nn.Module) -> None:

@@ -25,7 +25,7 @@ class Reconstruction:
     """Adam on a block's surviving weights, norms and biases, towards the dense block's output. It needs no labels.
 
     Args:
-        passes: Over the calibration data, for each block.
+        passes: The number of passes over the calibration data, for each block.
         rate: The peak learning rate, as a share of each layer's mean surviving |w|.
     """
 

@@ -255,10 +255,10 @@ class PruningSession:
         for message in shrinker.notes:
             note(message)
         if settings.shrinks and not isinstance(settings.allocation, Uniform):
-            note("Every block keeps as many units, so Sensitivity had no say")
+            note("Sensitivity was ignored, because every block keeps the same number of units")
         fits = (options.dense_targets, options.weigh_outputs, settings.reconstruction)
         if any(fits) and settings.shrinks and (isinstance(shrinker, Channels) or settings.pattern is Units.EXPERTS):
-            note("These units get no refit, so dense_targets, weigh_outputs and reconstruction had no say")
+            note("dense_targets, weigh_outputs and reconstruction were ignored, because these units get no refit")
         progress = (self.journal.part("shrink"), self.seconds, self.show_progress)
         kept = shrinker.choose(
             ShrinkingContext(self.store, batches, settled, settings.ranking, settings.refit, *fits, *progress)
@@ -316,7 +316,7 @@ def _shrinker_for(store: WeightStore, settings: Settings, batches: list[Any]) ->
 
 def _note_scope(network: nn.Module, settings: Settings, scope: Scope) -> None:
     if len(models := pretrained_models(network)) > 1 and not (settings.include or settings.exclude):
-        note(f"The network holds several models ({', '.join(models)}), and pruning.exclude spares none")
+        note(f"The network holds several models ({', '.join(models)}), and all will be pruned. See pruning.exclude")
     for reason, share in scope.left_dense(network).items():
         if reason.startswith((UNKNOWN_KIND, OPAQUE)) and share >= _LEAST_SHARE_NOTED:
             paths = (path for path, its_reason in scope.skipped.items() if its_reason == reason)

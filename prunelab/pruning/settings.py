@@ -46,12 +46,13 @@ class PruningOptions:
         sparsity: The share of the targeted weights to remove, from 0 to below 1. An N:M pattern implies it.
         pattern: unstructured, N:M (2:4 keeps 2 of every 4 inputs), block:HxW, row or column, which mask weights;
             or neurons, heads, layers, hidden, experts or channels, which shrink the network.
-        allocation: How much each layer gives up. By default, Uniform.
+        allocation: How the overall sparsity is divided among the layers. By default, Uniform.
         include: Glob patterns over module names, or layer type names. By default, every linear and convolution layer
             but the output head.
         exclude: The same, for layers to leave alone.
         calibration_samples: How many windows or examples to calibrate on.
-        calibration_precision: Of calibration's forward passes. auto is bf16 where the hardware has it, else fp32.
+        calibration_precision: The precision of calibration's forward passes. auto uses bf16 if the hardware supports
+            it and the model stays accurate in it, and otherwise fp32.
         dense_targets: Fit each layer to the dense model's outputs, so that it corrects the errors of earlier layers.
         weigh_outputs: Weigh each output's error by how much the predictions depend on it.
         reconstruction: Follow the method with a short gradient fit of each block to the dense one.
@@ -142,7 +143,7 @@ class Settings:
             )
         if self.reconstruction and len(self.method.sparsity_stages(0, self.sparsity)) > 1:
             raise InputError(
-                f"pruning.reconstruction needs the dense weights, but {method} goes in rounds. Leave it out."
+                f"pruning.reconstruction needs the dense weights, but {method} prunes in several rounds. Remove it."
             )
         if options.dense_targets and ranks_only and not self.shrinks:
             raise InputError(

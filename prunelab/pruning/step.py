@@ -102,7 +102,7 @@ class PruningStep:
         )
         allocation = settings.allocation
         if isinstance(settings.pattern, NOfM) and not isinstance(allocation, Uniform):
-            note(f"Pattern {settings.pattern} fixes every layer's sparsity, so Sensitivity had no say")
+            note(f"Sensitivity was ignored, because pattern {settings.pattern} fixes every layer's sparsity")
             allocation = Uniform()
         sparsities = allocation.allocate(survey, sparsity)
         if wrong := [target.name for target in self.targets if not 0 <= sparsities.get(target, -1) <= 1]:
@@ -259,7 +259,7 @@ class PruningStep:
             if (total := self._totals[id(kind)].get(target.path)) is None:
                 raise InputError(f"{type(self.settings.method).__name__} has seen no training step to rank weights by.")
             if not total.any():
-                note("No gradient reached the layer, so its scores say nothing", target.name)
+                note("No gradient reached the layer, so its scores are not meaningful", target.name)
             own.append((kind, target.as_matrix(total).to(target.weight.device, copy=True)))
         return inputs.with_sums(own)
 

@@ -41,7 +41,7 @@ def test_more_batches_move_neither_weights_nor_moments_again():
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_blocks_take_turns_on_a_device_that_cannot_hold_the_model(kind):
     expected, _ = weighed(2, kind)
-    with pytest.warns(PrunelabWarning, match="took turns"):
+    with pytest.warns(PrunelabWarning, match="one at a time"):
         network, _ = weighed(2, kind, capacity=weight_bytes(expected) * 2 // 3)
     assert same_weights(snapshot(network), snapshot(expected))
 

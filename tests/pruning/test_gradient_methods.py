@@ -136,7 +136,7 @@ def test_every_kind_of_network_is_pruned_by_its_gradients(name, method):
     report = prune(network, method, 0.5, calibration=batches)
     assert {layer.zeros / layer.size for layer in report.layers} == {0.5}
     one_step_long = name in ("gru", "packed") and isinstance(method, SynFlow)  # so nothing flows through weight_hh
-    assert any("say nothing" in note for note in report.notes) == one_step_long
+    assert any("not meaningful" in note for note in report.notes) == one_step_long
 
 
 def test_snip_without_labels_says_so_and_changes_nothing():

@@ -113,7 +113,7 @@ def test_no_pickle_and_no_models_own_code_is_run(fit, command, save_lm):
     fit("--model.learning_rate=1e30", expect=1)
     torch.save({"global_step": MakesAFolder()}, "out/checkpoints/epoch=0-step=9.ckpt")
     torch.save({"network": MakesAFolder()}, "out/checkpoints/pruned.pt")
-    assert "passed over" in fit("--model.learning_rate=1e30", expect=1).err
+    assert "was skipped" in fit("--model.learning_rate=1e30", expect=1).err
     assert not Path("made").exists()
 
 

@@ -56,7 +56,7 @@ def working_batches(
         if enough and _only_sums(settings):
             batches = _own_share(batches, compute.processes)
         else:
-            note("These settings can't split calibration, so each process did all of it")
+            note("With these settings, calibration can't be divided among processes, so each did all of it")
             compute = replace(compute, processes=ALONE)
     if settings.reconstruction or settings.needs.from_calibration:
         return list(split_by_tokens(batches, GRADIENT_STEP_TOKENS)), compute

@@ -74,7 +74,7 @@ def measure_importance(
     except RuntimeError as error:
         if compute.device.type == "cpu" or store.by_blocks or not is_out_of_memory(error):
             raise
-    note("The device had no room for the whole model while measuring importance, so the blocks took turns")
+    note("The model didn't fit on the device while measuring importance, so its blocks were loaded one at a time")
     return _measure(replace(store, offload="cpu"), targets, batches, compute)
 
 

@@ -70,7 +70,7 @@ class Solver:
         if context.refit and (self._differs or self.layers):
             targets = self._refitted()
             if context.weigh_outputs and not (context.reconstruction or (self.widths and context.ranking == "error")):
-                note("pruning.weigh_outputs had no say. It needs reconstruction, or ADMM on neurons or heads")
+                note("pruning.weigh_outputs was ignored. It needs reconstruction, or ADMM on neurons or heads")
             elif context.weigh_outputs:
                 self.importance = measure_importance(context.store, targets, context.batches, context.settled(targets))
             with context.walk(targets, True) as segments:
