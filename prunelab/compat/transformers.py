@@ -37,5 +37,14 @@ def without_load_report() -> Iterator[None]:
         logger.removeFilter(is_other)
 
 
+def remember_revision(config: Any, revision: str | None) -> None:
+    """Under the one key that transformers copies with a config, and doesn't save."""
+    config._commit_hash = revision
+
+
+def loaded_revision(config: Any) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
 def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     return (getattr(model_class, "from_config", None) or model_class._from_config)(config, dtype=dtype)

@@ -90,7 +90,8 @@ class Seq2Seq(Classification):
         return self._texts(written), [[text] for text in self._texts(batch["labels"])]
 
     def _texts(self, rows: Tensor) -> list[str]:
-        return [self.tokenizer.decode(row[row != IGNORED], skip_special_tokens=True) for row in rows.cpu()]
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return [self.tokenizer.decode(row[row != IGNORED], **options) for row in rows.cpu()]
 
     def _limit(self, network: Any) -> int:
         """The same for every batch, so that a figure doesn't depend on how the examples are batched."""

@@ -4,8 +4,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+from prunelab.compat.transformers import loaded_revision
 from prunelab.core.errors import first_line
 from prunelab.core.notes import note
 
@@ -31,11 +32,15 @@ def copy_companions(network: Any, folder: Path) -> None:
 def _source(network: Any, name: str, patterns: list[str]) -> Path | None:
     if Path(name).is_dir():
         return Path(name)
-    reads_only_text = network.main_input_name == "input_ids" and not network.config.sub_configs
-    if reads_only_text or (commit := getattr(network.config, "_commit_hash", None)) is None:
-        return None
+    if network.main_input_name == "input_ids" and not network.config.sub_configs:
+        return None  # it reads only text
     try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
-    except OSError as error:
-        note(f"The export may lack the processor's files, as {name} can't be reached: {first_line(error)}")
-        return None
+        # The cache has the commit that was loaded, even if the hub's branch has moved since.
+        config = try_to_load_from_cache(name, "config.json", revision=loaded_revision(network.config))
+        if isinstance(config, str):
+            return Path(snapshot_download(name, revision=Path(config).parent.name, allow_patterns=patterns))
+        reason = "it is neither a folder nor in the hub's cache"
+    except (OSError, ValueError) as error:
+        reason = first_line(error)
+    note(f"The export may lack the processor's files, which can't be copied from {name}: {reason}")
+    return None

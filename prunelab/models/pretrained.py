@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, has_file
 
+from prunelab.compat.transformers import remember_revision
 from prunelab.core.errors import InputError, first_line, required
 from prunelab.core.files import digest, is_out_of_space
 from prunelab.core.notes import note
@@ -96,6 +97,7 @@ def load_pretrained(
         if is_out_of_space(error):
             raise
         raise InputError(f"model.network is {name}, which can't be loaded: {first_line(error, 2)}") from error
+    remember_revision(network.config, revision)
     if weights is not None:
         network.name_or_path = name
         if _stored_file(name, "generation_config.json", revision):

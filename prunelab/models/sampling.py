@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 # For `generate`. These override what a model's own generation settings say.
-GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
+GREEDY: dict[str, Any] = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "use_cache": True,
+    "max_length": None,
+}
 _CLASSES_AT_ONCE = 256
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from sacrebleu import corpus_bleu, corpus_chrf
 
-from prunelab import load
+from prunelab import load, save
 from prunelab.evaluation.seq2seq import Seq2Seq
 from tests.support import sentences, tiny_t5
 
@@ -101,6 +101,12 @@ def test_speech(fit, whisper, repository):
     assert fit(*flags, "--model.finetune=LoRA", name="lora").result["sparsity"]["achieved"] == 0.5
     soundfile.write("clips/3.wav", np.zeros(32000), 16000)
     assert "Row 4 of clips/table.csv lasts 2.0 s" in fit(*flags, name="long", expect=2).err
+
+
+@pytest.mark.slow
+def test_a_hub_models_export_has_its_processor(tmp_path):
+    save(transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny"), tmp_path / "model")
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "model").feature_extractor.chunk_length == 30
 
 
 def test_text_metrics_are_sacrebleus():
