@@ -3,9 +3,12 @@
 import argparse
 import json
 import os
+import re
 from pathlib import Path
 
+import torch
 import yaml
+from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from experiments.runner import CONFIGS, METHODS, SPARSITIES, fit, in_this_process, print_header, print_row
 from experiments.wikitext import SMOLLM2
@@ -102,24 +105,41 @@ def chat(args: argparse.Namespace) -> None:
 
 
 def entities(args: argparse.Namespace) -> None:
-    files = [
-        f"--data.{split}={args.data / 'wnut17' / name}.conll"
-        for split, name in (("train", "train"), ("validation", "dev"), ("test", "test"))
-    ]
-    print_header("Sparsity", "Entity F1")
-    for sparsity in (0, 0.5, 0.8):
-        # The dense run trains the head and the model. The others prune what it learned, and don't train.
-        trained = [f"--model.network={args.output_dir / 'entities-0'}", "--trainer.max_steps=0"]
-        start = [*trained, "--pruning.calibration_samples=512"] if sparsity else ["--trainer.precision=bf16-mixed"]
-        flags = [
-            f"--config={CONFIGS / 'entities.yaml'}",
-            *files,
-            f"--pruning.sparsity={sparsity}",
-            "--trainer.limit_val_batches=0",
-            *start,
+    """The dense run trains the head and the encoder. The others prune what it learned, and don't train."""
+    files = {"train": "train", "validation": "dev", "test": "test"}
+    recipe = [f"--config={CONFIGS / 'entities.yaml'}"]
+    recipe += [f"--data.{split}={args.data / 'wnut17' / name}.conll" for split, name in files.items()]
+    dense, test = args.output_dir / "entities-dense", args.data / "wnut17/test.conll"
+    if not (dense / "model").is_dir():
+        fit(args.output_dir, dense.name, *recipe, "--pruning.sparsity=0", "--evaluate.enabled=false")
+    recipe += [f"--model.network={dense}", "--trainer.max_steps=0", "--pruning.calibration_samples=512"]
+    print_header("Sparsity", "Entity F1", "By transformers and seqeval")
+    for sparsity in (0.5, 0.8):
+        name = f"entities-{sparsity}"
+        metrics = fit(args.output_dir, name, *recipe, f"--pruning.sparsity={sparsity}", command=in_this_process)[
+            "metrics"
         ]
-        result = fit(args.output_dir, f"entities-{sparsity}", *flags, command=in_this_process)
-        print_row(f"{sparsity:.0%}", f"{100 * result['metrics']['final']['f1']:.1f}")
+        if sparsity == 0.5:
+            print_row("Dense", f"{100 * metrics['dense']['f1']:.2f}", f"{100 * seqeval_f1(dense / 'model', test):.2f}")
+        checked = seqeval_f1(args.output_dir / name / "model", test)
+        print_row(f"{sparsity:.0%}", f"{100 * metrics['final']['f1']:.2f}", f"{100 * checked:.2f}")
+
+
+@torch.no_grad()
+def seqeval_f1(model: Path, file: Path) -> float:
+    """With none of prunelab: a sentence at a time, and each word tagged by its first token."""
+    from seqeval.metrics import f1_score
+
+    network, tokenizer = AutoModelForTokenClassification.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    wanted, found = [], []
+    for sentence in re.split(r"\n\s*\n", file.read_text("utf-8").strip()):
+        words, tags = zip(*(line.split("\t") for line in sentence.split("\n")), strict=True)
+        words = [word if tokenizer.tokenize(word) else tokenizer.unk_token for word in words]
+        inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
+        classes = network(**inputs).logits[0].argmax(-1).tolist()
+        found.append([network.config.id2label[classes[inputs.word_to_tokens(i).start]] for i in range(len(words))])
+        wanted.append(list(tags))
+    return f1_score(wanted, found)
 
 
 def main() -> None:
