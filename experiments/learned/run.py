@@ -31,16 +31,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["distilgpt2", "smollm2"])
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--sparsities", nargs="+", choices=SPARSITIES, default=list(SPARSITIES))
+    parser.add_argument("--tokens", type=int, help="for the recipes that learn, in place of learned.yaml's")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/learned"))
     args = parser.parse_args()
     os.environ.setdefault("PRUNELAB_SHARED", str(args.output_dir / ".shared"))
-    protocol = [f"--config={QUALITY / 'protocol.yaml'}", f"--data.calibration={args.data / 'wiki.valid.raw'}"]
-    protocol.append(f"--data.test={args.data / 'wiki.test.raw'}")
     rows = []
     for model, sparsity, recipe in product(args.models, args.sparsities, args.recipes):
-        name = f"{model}-{recipe}-{sparsity}".replace(":", "of").lower()
+        name, flags = cell(args.data, model, recipe, sparsity, args.tokens)
         if not (file := args.output_dir / f"{name}.json").is_file():
-            flags = [*protocol, f"--model.network={MODELS[model]}", *RECIPES[recipe], SPARSITIES[sparsity]]
             result = fit(args.output_dir, name, *flags, command=in_this_process)
             dense, pruned = (result["metrics"][stage]["perplexity"] for stage in ("dense", "final"))
             ratio = math.log(pruned / dense) / math.log(REFERENCES[model, "SparseGPT"][sparsity] / dense)
@@ -51,8 +49,19 @@ def main() -> None:
         rows.append(json.loads(file.read_text()))
     print_header(*rows[0])
     for row in rows:
-        print_row(*(f"{cell:.4g}" if isinstance(cell, float) else cell for cell in row.values()))
+        print_row(*(f"{value:.4g}" if isinstance(value, float) else value for value in row.values()))
     plot(rows, args.output_dir / "figure.png")
+
+
+def cell(data: Path, model: str, recipe: str, sparsity: str, tokens: int | None) -> tuple[str, list[str]]:
+    """A run's name and flags."""
+    name = f"{model}-{recipe}-{sparsity}".replace(":", "of").lower()
+    flags = [f"--config={QUALITY / 'protocol.yaml'}", f"--data.calibration={data / 'wiki.valid.raw'}"]
+    flags += [f"--data.test={data / 'wiki.test.raw'}", f"--model.network={MODELS[model]}"]
+    flags += [*RECIPES[recipe], SPARSITIES[sparsity]]
+    if tokens and LEARNED in flags:
+        return f"{name}-{tokens}", [*flags, f"--pruning.learn.tokens={tokens}"]
+    return name, flags
 
 
 @torch.no_grad()

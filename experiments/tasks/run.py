@@ -4,18 +4,21 @@ import argparse
 import json
 import os
 import re
+import subprocess
+import sys
+import time
+from itertools import product
 from pathlib import Path
 
 import torch
 import yaml
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-from experiments.runner import CONFIGS, METHODS, SPARSITIES, fit, in_this_process, print_header, print_row
-from experiments.wikitext import SMOLLM2
-
-RECIPES = {name: METHODS[name] for name in ("Wanda", "SparseGPT", "best")} | {
-    "learned": f"--config={CONFIGS / 'learned.yaml'}"
-}
+from experiments.learned.run import RECIPES, cell
+from experiments.runner import CONFIGS, SPARSITIES, fit, in_this_process, print_header, print_row
+from experiments.wikitext import GPT2, SMOLLM2
+from prunelab import PrunableModule
+from prunelab.evaluation.zero_shot import Suite
 
 
 def local_tasks(data: Path, folder: Path) -> Path:
@@ -37,49 +40,20 @@ def local_tasks(data: Path, folder: Path) -> Path:
 
 
 def zero_shot(args: argparse.Namespace) -> None:
-    text = args.data / "wikitext2"
-    common = [
-        f"--model.network={SMOLLM2}",
-        f"--data.calibration={text / 'wiki.valid.raw'}",
-        f"--data.test={text / 'wiki.test.raw'}",
-    ]
-    common += [
-        "--pruning.calibration_samples=32",
-        "--evaluate.max_samples=4",
-        "--trainer.max_steps=0",
-        "--model.dtype=float32",
-    ]
-    common += [
-        "--evaluate.tasks=[lambada_openai,piqa]",
-        f"--evaluate.task_path={local_tasks(args.data, args.output_dir / 'tasks')}",
-    ]
-    common += [f"--evaluate.task_samples={args.samples}"] if args.samples else []
-
-    def show(title: str, figures: dict) -> None:
-        lambada, piqa = figures["tasks"]["lambada_openai"], figures["tasks"]["piqa"]
-        print_row(
-            title,
-            *(
-                f"{100 * each[key]:.1f} ± {100 * each[f'{key}_stderr']:.1f}"
-                for each, key in ((lambada, "acc"), (piqa, "acc_norm"))
-            ),
-        )
-
+    """With the output_dir of experiments.learned.run, its pruned models are scored and not made again."""
+    suite = Suite(["lambada_openai", "piqa"], str(local_tasks(args.data, args.output_dir / "tasks")), args.samples)
     print_header("Model", "LAMBADA", "PIQA")
-    for index, (sparsity, recipe) in enumerate(
-        (sparsity, recipe) for sparsity in args.sparsities for recipe in args.recipes
-    ):
-        result = fit(
-            args.output_dir,
-            f"{recipe}-{sparsity}",
-            *common,
-            RECIPES[recipe],
-            SPARSITIES[sparsity],
-            command=in_this_process,
-        )
-        if not index:
-            show("Dense", result["metrics"]["dense"])
-        show(f"{recipe} at {sparsity}", result["metrics"]["final"])
+    cells = (
+        cell(args.data / "wikitext2", "smollm2", *each, args.tokens) for each in product(args.recipes, args.sparsities)
+    )
+    for name, flags in [("dense", []), *cells]:
+        if not (file := args.output_dir / f"{name}-tasks-{args.samples or 'all'}.json").is_file():
+            if flags:
+                fit(args.output_dir, name, *flags, command=in_this_process)
+            module = PrunableModule(str(args.output_dir / name) if flags else SMOLLM2, dtype="float32")
+            file.write_text(json.dumps(suite.score(module.store_on(torch.device("cpu")), module.tokenizer)))
+        figures, keys = json.loads(file.read_text()), ("tasks.lambada_openai.acc", "tasks.piqa.acc_norm")
+        print_row(name, *(f"{100 * figures[key]:.1f} ± {100 * figures[f'{key}_stderr']:.1f}" for key in keys))
 
 
 def chat(args: argparse.Namespace) -> None:
@@ -142,12 +116,27 @@ def seqeval_f1(model: Path, file: Path) -> float:
     return f1_score(wanted, found)
 
 
+def against_lm_eval(args: argparse.Namespace) -> None:
+    """An export's figures and seconds in `prunelab test`, and in lm-eval's own command. Run nothing else meanwhile."""
+    flags = [f"--model.network={GPT2}", "--data=PythonDocs", "--pruning.sparsity=0.2", "--trainer.max_steps=0"]
+    fit(args.output_dir, "gpt2", *flags, "--evaluate.enabled=false")
+    export, tasks = args.output_dir / "gpt2/model", local_tasks(args.data, args.output_dir / "tasks")
+    ours = ["prunelab", "test", export, "--evaluate.tasks=[lambada_openai]", f"--evaluate.task_path={tasks}"]
+    plain = ["lm_eval", f"--model_args=pretrained={export}", "--tasks=lambada_openai", f"--include_path={tasks}"]
+    plain += ["--batch_size=8", "--device=cpu"]
+    for command, limit in ((ours, "--evaluate.task_samples"), (plain, "--limit")):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", *command, *[f"{limit}={args.samples}"] * bool(args.samples)], check=True)
+        print(f"{command[0]} took {time.perf_counter() - start:.0f} s", flush=True)
+
+
 def main() -> None:
-    parts = {"zero-shot": zero_shot, "chat": chat, "entities": entities}
+    parts = {"zero-shot": zero_shot, "chat": chat, "entities": entities, "lm-eval": against_lm_eval}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with wikitext2, lambada, piqa, instructions and wnut17")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["Wanda", "SparseGPT", "best", "learned"])
+    parser.add_argument("--tokens", type=int, help="for the recipes that learn, in place of learned.yaml's")
     parser.add_argument("--sparsities", nargs="+", choices=SPARSITIES, default=["50", "2:4"])
     parser.add_argument("--samples", type=int, help="score only the first examples of each zero-shot task")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/tasks"))

@@ -32,6 +32,7 @@ _LEVELS = {
     "lightning.pytorch": logging.WARNING,
     "lightning.fabric": logging.WARNING,
     "bitsandbytes.backends.cpu.ops": logging.ERROR,  # peft imports it, and it misses a kernel that prunelab never runs
+    "lm_eval.models.huggingface": logging.ERROR,  # it warns about any model that it didn't load itself
 }
 
 

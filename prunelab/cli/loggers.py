@@ -98,6 +98,7 @@ def _tie_to_run(logger: WandbLogger, folder: RunFolder) -> None:
     options.setdefault("settings", quiet := wandb.Settings(quiet=True, console="off"))
     mode = options.get("mode") or os.environ.get("WANDB_MODE")
     if is_offline(logger) or mode in ("offline", "dryrun", "disabled"):
+        quiet.silent = True  # it would spend three lines on what the user asked for
         return  # `resume` stays, or syncing a resumed run would replace its first part
     if not _logged_in(options["settings"]):
         say(f"Not logged in to W&B, so logging offline. Upload later with: wandb sync {options['dir']}/wandb/offline-*")

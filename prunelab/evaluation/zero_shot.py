@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from prunelab.compat.lm_eval import plain_progress
 from prunelab.core.errors import InputError, first_line, nearest, required
 from prunelab.core.precision import FastProducts
 from prunelab.models.modes import evaluating, without_cache
@@ -67,7 +68,8 @@ class Suite:
             # lm-eval gives a tokenizer that has no padding token one, which mustn't reach the export.
             model = HFLM(network, tokenizer=deepcopy(tokenizer), batch_size=_BATCH_SIZE)
             options = {"limit": self.limit, "bootstrap_iters": _BOOTSTRAP_ROUNDS, "log_samples": False}
-            results = simple_evaluate(model, tasks=self.names, task_manager=self._manager, **options)["results"]
+            with plain_progress():
+                results = simple_evaluate(model, tasks=self.names, task_manager=self._manager, **options)["results"]
         return {
             f"tasks.{task}.{key.removesuffix(',none')}": float(value)
             for task, figures in results.items()

@@ -49,6 +49,7 @@ def test_each_stage_is_scored_and_reported(fit, command, model_folder, tokenizer
         {"acc": expected, "acc_stderr": (expected * (1 - expected) / 23) ** 0.5}
     )
     assert "choose acc, pruned" in run.out
+    assert "\r" not in run.err
     assert RunResult.read(run.folder / "result.json").metrics["validation"]["tasks.choose.acc"] == pytest.approx(
         expected
     )
