@@ -16,3 +16,4 @@ evaluate:
   max_samples: 12  # windows; leave out to score whole splits
 trainer:
   max_steps: 12
+  limit_val_batches: 0  # so few steps need no validation along the way; the final model is still validated

@@ -25,7 +25,22 @@ def build_optimizer(factory: OptimizerFactory, network: nn.Module, learning_rate
         {"params": [parameter for parameter in trainable if parameter.ndim > 1]},
         {"params": [parameter for parameter in trainable if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    return factory([group | {"lr": learning_rate} for group in groups if group["params"]])
+    optimizer = factory([group | {"lr": learning_rate} for group in groups if group["params"]])
+    if _can_fuse(optimizer, trainable):
+        for group in optimizer.param_groups:  # given to the constructor, it would make Lightning refuse clipping
+            group["fused"] = True
+    return optimizer
+
+
+def _can_fuse(optimizer: Optimizer, parameters: list[nn.Parameter]) -> bool:
+    """On a CPU, torch's default Adam makes several passes over each weight, and two copies of it."""
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        and optimizer.defaults["fused"] is optimizer.defaults["foreach"] is None
+        and all(
+            type(w) is nn.Parameter and w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in parameters
+        )
+    )
 
 
 def check_optimizer(factory: OptimizerFactory, learning_rate: float, finetune: Finetune | None) -> None:

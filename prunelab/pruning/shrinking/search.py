@@ -102,7 +102,7 @@ class UnitSearch(TransformerShrinker):
         close = [sizes for sizes in finalists if self._cost(sizes) >= goal.share * (1 - SLACK[goal.measure])]
         chosen = min(close or finalists, key=self._harm) if len(names) > 1 else finalists[0]
         if not close:
-            note(f"Only whole units can go, so the closest shrink.{goal.measure} is {self._cost(chosen):.3f}")
+            note(f"Only whole units can go, so the closest shrink.{goal.measure} was {self._cost(chosen):.3f}")
         figures = {"parameters": self._parameter_share(chosen), goal.measure: self._cost(chosen)}
         return {"dense": plans.dense, "sizes": chosen, **figures, "trials": self._trials}
 
