@@ -51,6 +51,7 @@ def test_sparse_training(digits, tmp_path, capsys):
     assert "times as long as static training" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_one_shot_pruning_of_language_models(model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("PRUNELAB_SHARED", str(tmp_path / "shared"))
     hub = tmp_path / "hub"

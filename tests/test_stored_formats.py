@@ -88,6 +88,7 @@ def test_a_killed_run_of_version_1_ends_where_that_version_did(name, command):
 
 
 @pytest.mark.usefixtures("version_1")
+@pytest.mark.slow
 def test_a_sweep_of_version_1_runs_only_the_trial_that_is_left(command):
     first = Path("swept/trial-000/result.json").read_bytes()
     run = command("sweep", "sweep.yaml", "--output_dir=swept")

@@ -168,6 +168,7 @@ def test_each_level_goes_further_to_fit():
         plan(needs(2, 1), "conservative")
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_plan_and_may_get_another_budget(fit, monkeypatch):
     flags = ["--trainer.callbacks+=tests.runs.faults.Stop", "--checkpoint.every_n_train_steps=1"]
     for name in ("out", "other"):

@@ -77,6 +77,7 @@ def test_a_training_is_scored_where_its_validation_loss_was_least():
     assert same_weights(snapshot(module.network), after[5 + best])
 
 
+@pytest.mark.slow
 def test_it_resumes_in_mid_round(fit, monkeypatch):
     flags = ["--pruning.sparsity=null", "--trainer.max_steps=-1", "--lottery.rounds=2", "--lottery.round_steps=4"]
     flags += ["--lottery.rewind_step=1", "--lottery.controls=[random_mask]", "--lottery.validate_every=2"]

@@ -45,6 +45,7 @@ class Rotating(MaskPolicy):
         self.shift = state_dict["shift"]
 
 
+@pytest.mark.slow
 def test_a_policy_is_named_in_the_config_and_resumes_with_its_state(fit, monkeypatch):
     flags = ["--pruning.policy=tests.callbacks.test_policies.Rotating", "--pruning.policy.every=2"]
     flags += ["--trainer.callbacks+=tests.runs.faults.Stop", "--checkpoint.every_n_train_steps=1"]

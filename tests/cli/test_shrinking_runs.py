@@ -72,6 +72,7 @@ def test_a_schedule_cannot_shrink(fit):
     assert "Leave the schedule out" in fit("--pruning.pattern=neurons", "--schedule.end_step=2", expect=2).err
 
 
+@pytest.mark.slow
 def test_a_cnn_loses_channels_resumes_and_runs_in_onnxruntime(fit, command, digits, monkeypatch):
     flags, images, labels = digits
     flags += ["--trainer.max_steps=60"]
@@ -89,6 +90,7 @@ def test_a_cnn_loses_channels_resumes_and_runs_in_onnxruntime(fit, command, digi
     assert "examples/s" in command("bench", "out/model.onnx", "again", "--rounds=2", "--batch_size=5").out
 
 
+@pytest.mark.slow
 def test_a_text_classifier_is_scored_by_accuracy_and_exported_later(fit, command, use_data, save_lm, tokenizer):
     rows = {
         name: [line[: 5 + 3 * (i % 7)] for i, line in enumerate(sentences(40, seed))] for seed, name in enumerate("ab")

@@ -33,12 +33,14 @@ def weighed(batches, kind="cuda", **options):
     return network, gpu
 
 
+@pytest.mark.slow
 def test_more_batches_move_neither_weights_nor_moments_again():
     (network, few), (_, many) = weighed(2), weighed(6)
     assert many.bytes_in + many.bytes_out - few.bytes_in - few.bytes_out < weight_bytes(network) / 20
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.slow
 def test_blocks_take_turns_on_a_device_that_cannot_hold_the_model(kind):
     expected, _ = weighed(2, kind)
     with pytest.warns(PrunelabWarning, match="one at a time"):
@@ -90,6 +92,7 @@ def test_each_worker_of_a_sweep_has_gpus_of_its_own(monkeypatch, visible, worker
     assert [each.get("CUDA_VISIBLE_DEVICES") for each in gpu_shares(workers, devices)] == expected
 
 
+@pytest.mark.slow
 def test_the_timing_of_make_test_gpu_runs():
     with pretend("cuda") as gpu:
         lines = measure(gpu.device, width=32, blocks=2, windows=8, length=16)

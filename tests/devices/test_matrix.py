@@ -77,6 +77,7 @@ def test_a_language_model(fit, device, llama, name):
     assert_same_as_on_the_cpu(fit, device, f"--model.network={llama}", "--evaluate.max_samples=4", *TEXT[name].split())
 
 
+@pytest.mark.slow
 def test_a_text_classifier(fit, command, device, save_lm):
     network = save_lm(tiny_classifier(hidden_dropout_prob=0, attention_probs_dropout_prob=0))
     rows = (
@@ -93,6 +94,7 @@ def test_a_text_classifier(fit, command, device, save_lm):
 @pytest.mark.parametrize(
     "flags", [[BEST], ["--pruning.pattern=channels", "--export.formats=[onnx]"]], ids=["best", "channels"]
 )
+@pytest.mark.slow
 def test_an_image_classifier(fit, device, flags):
     tiny_resnet(num_channels=1).save_pretrained("resnet")
     write_idx(
@@ -115,6 +117,7 @@ def test_a_regression(fit, device):
     assert_same_as_on_the_cpu(fit, device, f"--model.network={network}", "--data=tests.devices.test_matrix.Sums")
 
 
+@pytest.mark.slow
 def test_a_run_resumes(fit, device, llama, monkeypatch):
     flags = [f"--model.network={llama}", f"--trainer.accelerator={device.kind}", "--model.finetune=LoRA"]
     flags += ["--trainer.callbacks+=tests.runs.faults.Stop", "--checkpoint.every_n_train_steps=1"]

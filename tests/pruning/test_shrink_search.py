@@ -182,6 +182,7 @@ def test_refusals(options, said):
     assert same_weights(snapshot(network), before)
 
 
+@pytest.mark.slow
 def test_one_run_shrinks_masks_trains_and_resumes(fit, save_lm, monkeypatch):
     dense = build("llama")
     flags = [f"--model.network={save_lm(dense)}", "--shrink.parameters=0.6", "--shrink.units=[neurons,layers]"]

@@ -175,6 +175,7 @@ def test_the_blocks_run_ahead_on_what_the_task_gives_them(task):
     assert found == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_auto_takes_the_fastest_that_fits_and_says_so(fit, deep, monkeypatch):
     network, size = deep
     with pretend("cuda", capacity=size // 2):

@@ -37,6 +37,7 @@ def stop(fit, monkeypatch):
 
 
 @pytest.mark.parametrize("regrowth", [[], ["--regrowth.frequency=3", "--pruning.method=Movement"]], ids=["", "rigl"])
+@pytest.mark.slow
 def test_a_run_killed_in_mid_schedule_and_mid_epoch_exports_the_same_weights(fit, repository, regrowth):
     """The tiny model has GPT-2's dropout of 0.1, and an epoch is 10 batches."""
     flags = [*GRADUAL, "--checkpoint.every_n_train_steps=3", *regrowth]
