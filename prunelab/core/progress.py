@@ -58,6 +58,26 @@ class PlainProgress:
         say(f"{self._description}: {self._unit} {self._done}{f' of {self._total}' if self._total else ''}{rest}")
 
 
+class PlainBar:
+    """Stands in for a library's tqdm. It writes plain lines for a bar that has a title and is updated by hand."""
+
+    def __init__(self, items: Iterable[Any] = (), total: int | None = None, desc: str = "", **options: Any) -> None:
+        self._items, self._done = items, 0
+        self._lines = PlainProgress(desc, "item", total) if desc and total and not options.get("disable") else None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def update(self, n: int = 1) -> None:
+        self._done += n
+        if self._lines:
+            self._lines.reach(self._done)
+
+    def close(self) -> None:
+        if self._lines:
+            self._lines.finish()
+
+
 @contextmanager
 def timing(seconds: dict[str, float], stage: str) -> Iterator[None]:
     """Add the time taken to `seconds[stage]`. Time spent in a nested stage counts there alone."""

@@ -3,15 +3,16 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from prunelab.compat.lm_eval import plain_progress
+from prunelab.compat.lm_eval import bars_replaced
 from prunelab.core.errors import InputError, first_line, nearest, required
 from prunelab.core.precision import FastProducts
+from prunelab.core.progress import PlainBar
 from prunelab.models.modes import evaluating, without_cache
 from prunelab.models.store import WeightStore
 
@@ -68,7 +69,7 @@ class Suite:
             # lm-eval gives a tokenizer that has no padding token one, which mustn't reach the export.
             model = HFLM(network, tokenizer=deepcopy(tokenizer), batch_size=_BATCH_SIZE)
             options = {"limit": self.limit, "bootstrap_iters": _BOOTSTRAP_ROUNDS, "log_samples": False}
-            with plain_progress():
+            with nullcontext() if sys.stderr.isatty() else bars_replaced(PlainBar):
                 results = simple_evaluate(model, tasks=self.names, task_manager=self._manager, **options)["results"]
         return {
             f"tasks.{task}.{key.removesuffix(',none')}": float(value)

@@ -1,6 +1,8 @@
 """What every way of fine-tuning promises, through the command line."""
 
 import json
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import prunelab
 from prunelab import Adapter, BitFit, InputError, LoRA, PrefixTuning, PromptTuning, PrunableModule, PruningCallback
+from prunelab.finetune.optimizer import build_optimizer
 from prunelab.pruning.masks import Masks
 from tests.support import (
     block_matrices,
@@ -172,3 +175,18 @@ def test_adapters_train_further_under_a_schedule_and_refuse_another_method(fit):
     assert sparsity_of(AutoModelForCausalLM.from_pretrained("out/model").state_dict()) == 0.75
     assert second.result["metrics"]["dense"] == json.loads(Path("first/result.json").read_text())["metrics"]["final"]
     assert "same settings" in fit("--model.network=first", name="other", expect=2).err
+
+
+@pytest.mark.parametrize(("options", "fused"), [({}, True), ({"foreach": False}, None), ({"fused": False}, False)])
+def test_adamw_is_fused_unless_the_user_chose_and_takes_the_same_steps(options, fused):
+    torch.manual_seed(0)
+    ours, inputs = torch.nn.Linear(5, 3, bias=False), torch.randn(4, 5)
+    plain = deepcopy(ours)
+    optimizer = build_optimizer(partial(torch.optim.AdamW, **options), ours, 0.1)
+    for layer, each in ((ours, optimizer), (plain, torch.optim.AdamW(plain.parameters(), 0.1))):
+        for _ in range(3):
+            layer(inputs).square().sum().backward()
+            each.step()
+            each.zero_grad()
+    assert optimizer.param_groups[0]["fused"] is fused
+    torch.testing.assert_close(ours.weight, plain.weight)
