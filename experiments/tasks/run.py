@@ -1,4 +1,4 @@
-"""Zero-shot accuracy, chat calibration and entities, each through `prunelab fit`."""
+"""Zero-shot accuracy, chat calibration and entities, on models from `prunelab fit`."""
 
 import argparse
 import json
@@ -80,19 +80,18 @@ def chat(args: argparse.Namespace) -> None:
 
 def entities(args: argparse.Namespace) -> None:
     """The dense run trains the head and the encoder. The others prune what it learned, and don't train."""
-    files = {"train": "train", "validation": "dev", "test": "test"}
+    files = {"train": "train", "validation": "dev"}
     recipe = [f"--config={CONFIGS / 'entities.yaml'}"]
     recipe += [f"--data.{split}={args.data / 'wnut17' / name}.conll" for split, name in files.items()]
     dense, test = args.output_dir / "entities-dense", args.data / "wnut17/test.conll"
-    if not (dense / "model").is_dir():
-        fit(args.output_dir, dense.name, *recipe, "--pruning.sparsity=0", "--evaluate.enabled=false")
-    recipe += [f"--model.network={dense}", "--trainer.max_steps=0", "--pruning.calibration_samples=512"]
+    fit(args.output_dir, dense.name, *recipe, "--pruning.sparsity=0", "--evaluate.enabled=false")
+    recipe += [f"--model.network={dense}", f"--data.test={test}"]
+    recipe += ["--trainer.max_steps=0", "--pruning.calibration_samples=512"]
     print_header("Sparsity", "Entity F1", "By transformers and seqeval")
     for sparsity in (0.5, 0.8):
         name = f"entities-{sparsity}"
-        metrics = fit(args.output_dir, name, *recipe, f"--pruning.sparsity={sparsity}", command=in_this_process)[
-            "metrics"
-        ]
+        result = fit(args.output_dir, name, *recipe, f"--pruning.sparsity={sparsity}", command=in_this_process)
+        metrics = result["metrics"]
         if sparsity == 0.5:
             print_row("Dense", f"{100 * metrics['dense']['f1']:.2f}", f"{100 * seqeval_f1(dense / 'model', test):.2f}")
         checked = seqeval_f1(args.output_dir / name / "model", test)
