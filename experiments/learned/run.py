@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from contextlib import nullcontext
 from itertools import islice, product
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 import prunelab
+from experiments.learned.gumbel import gumbel_choice
 from experiments.quality.run import HERE as QUALITY, MODELS, REFERENCES
 from experiments.runner import CONFIGS, METHODS, SPARSITIES, fit, in_this_process, print_header, print_row
 from experiments.wikitext import argument_parser, held_out_windows, load_model
@@ -22,6 +24,7 @@ RECIPES = {name: [METHODS[name]] for name in ("Wanda", "SparseGPT", "ADMM", "bes
     "distilled": [LEARNED, "--pruning.learn.move_masks=false", "--pruning.learn.hidden_weight=0"],
     "learned": [LEARNED],
     "sampled": [LEARNED, "--pruning.learn.sampled=0.5"],
+    "gumbel": [LEARNED, "--pruning.learn.move_masks=false"],
 }
 
 
@@ -29,20 +32,28 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("lambada", type=Path, help="LAMBADA's test file, in JSON Lines")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["distilgpt2", "smollm2"])
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=[each for each in RECIPES if each != "gumbel"])
     parser.add_argument("--sparsities", nargs="+", choices=SPARSITIES, default=list(SPARSITIES))
     parser.add_argument("--tokens", type=int, help="for the recipes that learn, in place of learned.yaml's")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[None], help="draw the calibration windows at random")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/learned"))
     args = parser.parse_args()
+    if "gumbel" in args.recipes and args.sparsities != ["2:4"]:
+        parser.error("gumbel needs --sparsities 2:4")
     os.environ.setdefault("PRUNELAB_SHARED", str(args.output_dir / ".shared"))
     rows = []
-    for model, sparsity, recipe in product(args.models, args.sparsities, args.recipes):
+    for model, sparsity, recipe, seed in product(args.models, args.sparsities, args.recipes, args.seeds):
         name, flags = cell(args.data, model, recipe, sparsity, args.tokens)
+        if seed is not None:
+            name += f"-seed{seed}"
+            flags += ["--data.calibration_sampling=random", f"--seed_everything={seed}"]
         if not (file := args.output_dir / f"{name}.json").is_file():
-            result = fit(args.output_dir, name, *flags, command=in_this_process)
+            with gumbel_choice() if recipe == "gumbel" else nullcontext():
+                result = fit(args.output_dir, name, *flags, command=in_this_process)
             dense, pruned = (result["metrics"][stage]["perplexity"] for stage in ("dense", "final"))
             ratio = math.log(pruned / dense) / math.log(REFERENCES[model, "SparseGPT"][sparsity] / dense)
             row = {"Model": model, "Sparsity": sparsity, "Recipe": recipe, "Perplexity": pruned, "Ratio": ratio}
+            row |= {} if seed is None else {"Seed": seed}
             row |= beyond_perplexity(prunelab.load(args.output_dir / name), MODELS[model], args.data, args.lambada)
             row["Seconds"] = sum(result["seconds"].get(stage, 0) for stage in ("calibrate", "prune", "learn"))
             file.write_text(json.dumps(row))
