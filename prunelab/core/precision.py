@@ -18,6 +18,7 @@ Precision = Literal["auto", "fp32", "bf16"]
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 _ONEDNN_LEAST_WORK = 2**24  # multiply-adds; below this, setting up the kernel costs more than it saves
+_ONEDNN_PAYS = torch.backends.cpu.get_cpu_capability() != "AVX2"  # with AVX2 alone, the default is a tenth faster
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -27,9 +28,10 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias`, through oneDNN where it can: torch's default fp32 product is slow on AMD CPUs."""
+    """`inputs @ weight.T + bias`, through oneDNN where that pays: torch's default leaves AMD's AVX-512 unused."""
     if (
-        onednn_linear is not None
+        _ONEDNN_PAYS
+        and onednn_linear is not None
         and inputs.is_cpu
         and inputs.dtype == weight.dtype == torch.float32
         and inputs.ndim >= weight.ndim == 2

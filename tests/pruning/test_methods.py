@@ -136,7 +136,9 @@ def test_the_gram_matrix_is_summed_in_full_precision(dtype):
     torch.testing.assert_close(statistics.gram, (rows.double().T @ rows.double()).float(), atol=2e-3, rtol=1e-5)
 
 
-def test_the_fast_product_is_the_plain_one():
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_fast_product_is_the_plain_one(onednn, monkeypatch):
+    monkeypatch.setattr("prunelab.core.precision._ONEDNN_PAYS", onednn)
     inputs, weight, bias = torch.randn(2, 300, 256), torch.randn(256, 200).T, torch.randn(200)
     with torch.no_grad():
         torch.testing.assert_close(linear(inputs, weight, bias), inputs @ weight.T + bias, atol=1e-3, rtol=1e-4)

@@ -17,7 +17,7 @@ from prunelab.pruning.allocations.by_score import Sensitivity
 from prunelab.pruning.settings import Settings
 
 GRADIENT_STEP_TOKENS = 512  # many small steps reconstruct better than a few large ones
-_CPU_BATCH_TOKENS = 2048  # larger batches fall out of the cache
+_CPU_BATCH_TOKENS = 1024  # in fp32, and twice as many in bf16: larger batches fall out of the cache
 
 
 def read_batches(settings: Settings, batches: Iterable[Any] | None) -> list[Any]:
@@ -60,7 +60,9 @@ def working_batches(
             compute = replace(compute, processes=ALONE)
     if settings.reconstruction or settings.needs.from_calibration:
         return list(split_by_tokens(batches, GRADIENT_STEP_TOKENS)), compute
-    return list(split_by_tokens(batches, _CPU_BATCH_TOKENS)) if compute.device.type == "cpu" else batches, compute
+    if compute.device.type == "cpu":
+        return list(split_by_tokens(batches, _CPU_BATCH_TOKENS * (2 if compute.bf16 else 1))), compute
+    return batches, compute
 
 
 def _only_sums(settings: Settings) -> bool:
