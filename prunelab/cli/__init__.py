@@ -1,9 +1,11 @@
 """The `prunelab` command. This file imports nothing heavy, so that --help answers at once."""
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 
@@ -27,8 +29,20 @@ _COMMANDS = {
 }
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """The libraries' objects live until the end, and searching them for garbage costs seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(args: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 for success, 2 for a problem with the user's settings or files, and 1 otherwise."""
+    owns_process = args is None
     args = list(sys.argv[1:] if args is None else args)
     parser = argparse.ArgumentParser(
         prog="prunelab",
@@ -51,7 +65,10 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         if command in SHORT_HELP:
             import_module("prunelab.cli.typos").refuse_typos(args[1:])
-        with import_module("prunelab.cli.console").tidy_console():
+        with _uncollected() if owns_process else nullcontext():
+            console = import_module("prunelab.cli.console")
+            import_module("lightning.pytorch")
+        with console.tidy_console():
             import_module(f"prunelab.cli.{module}").run(command, summary, args[1:])
     except InputError as error:
         print(f"prunelab: error: {redacted(str(error))}", file=sys.stderr)
