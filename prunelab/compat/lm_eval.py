@@ -1,13 +1,28 @@
 """lm-eval has no setting for its progress bars."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from io import StringIO
 from typing import Any
 
 from prunelab.compat.overrides import overridden
 
 
-def bars_replaced(bar: type) -> AbstractContextManager[Any]:
-    """With a class that stands in for tqdm."""
+@contextmanager
+def bars_replaced(bar: type) -> Iterator[None]:
+    """With a class that stands in for tqdm. The bootstrap imports tqdm as it runs, so it is silenced instead."""
+    from lm_eval.api import metrics
+
+    bootstrap = metrics.bootstrap_stderr
+
+    def quietly(*args: Any, **kwargs: Any) -> float:
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            return bootstrap(*args, **kwargs)
+
     modules = (sys.modules.get(f"lm_eval.{name}") for name in ("api.task", "api.model", "models.huggingface"))
-    return overridden("tqdm", [(module, bar) for module in modules if hasattr(module, "tqdm")])
+    with (
+        overridden("tqdm", [(module, bar) for module in modules if hasattr(module, "tqdm")]),
+        overridden("bootstrap_stderr", [(metrics, quietly)]),
+    ):
+        yield

@@ -38,10 +38,13 @@ class PlainProgress:
         self._began = self._spoke = time.monotonic()
 
     def over(self, items: Iterable[Any]) -> Iterator[Any]:
-        for count, item in enumerate(items, start=1):
+        for item in items:
             yield item
-            self.reach(count)
+            self.advance(1)
         self.finish()
+
+    def advance(self, count: int) -> None:
+        self.reach(self._done + count)
 
     def reach(self, done: int, remark: str = "") -> None:
         self._done, now = done, time.monotonic()
@@ -62,16 +65,15 @@ class PlainBar:
     """Stands in for a library's tqdm. It writes plain lines for a bar that has a title and is updated by hand."""
 
     def __init__(self, items: Iterable[Any] = (), total: int | None = None, desc: str = "", **options: Any) -> None:
-        self._items, self._done = items, 0
+        self._items = items
         self._lines = PlainProgress(desc, "item", total) if desc and total and not options.get("disable") else None
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items)
 
     def update(self, n: int = 1) -> None:
-        self._done += n
         if self._lines:
-            self._lines.reach(self._done)
+            self._lines.advance(n)
 
     def close(self) -> None:
         if self._lines:

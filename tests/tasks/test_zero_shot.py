@@ -6,6 +6,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
+from prunelab.compat.lm_eval import bars_replaced
+from prunelab.core.progress import PlainBar
 from prunelab.runs.result import RunResult
 from tests.support import WORDS, sentences
 
@@ -61,3 +63,13 @@ def test_each_stage_is_scored_and_reported(fit, command, model_folder, tokenizer
 def test_a_misspelt_task_is_refused_before_any_work(fit):
     assert "The nearest are: piqa" in fit("--evaluate.tasks=[pikqa]", expect=2).err
     assert not Path("out/pruned.pt").exists()
+
+
+@pytest.mark.slow
+def test_the_bootstrap_prints_nothing_to_a_log(capsys):
+    from lm_eval.api import metrics
+
+    with bars_replaced(PlainBar):
+        error = metrics.bootstrap_stderr(metrics.mean, [0, 1] * 50, 1000)
+    assert error == pytest.approx(0.5 / 100**0.5, rel=0.1)
+    assert capsys.readouterr() == ("", "")
