@@ -20,8 +20,8 @@ LOGIT_RATE = 0.2
 class GumbelStudent(Student):
     """The temperature follows the learning rate, so the masks are hard at the first step and at the last."""
 
-    def __init__(self, network, trained, masks, rate):
-        super().__init__(network, trained, masks, rate)
+    def __init__(self, network, *args):
+        super().__init__(network, *args)
         dense = dict(load_model(network.name_or_path).named_parameters())
         self.targets, self.choices, self.shares = {target.weight: target for target in self.moving}, {}, {}
         for weight, target in self.targets.items():

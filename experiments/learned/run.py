@@ -20,11 +20,13 @@ from prunelab.models.divergence import kl_divergence
 from prunelab.study.figures import log_scale, panels
 
 LEARNED = f"--config={CONFIGS / 'learned.yaml'}"
+ADAFACTOR = [LEARNED, "--pruning.learn.preconditioner_rank=0", "--pruning.learn.rate=0.0008"]
 RECIPES = {name: [METHODS[name]] for name in ("Wanda", "SparseGPT", "ADMM", "best")} | {
-    "distilled": [LEARNED, "--pruning.learn.move_masks=false", "--pruning.learn.hidden_weight=0"],
+    "distilled": [*ADAFACTOR, "--pruning.learn.move_masks=false", "--pruning.learn.hidden_weight=0"],
+    "unpreconditioned": ADAFACTOR,
     "learned": [LEARNED],
     "sampled": [LEARNED, "--pruning.learn.sampled=0.5"],
-    "gumbel": [LEARNED, "--pruning.learn.move_masks=false"],
+    "gumbel": [*ADAFACTOR, "--pruning.learn.move_masks=false"],
 }
 
 

@@ -67,7 +67,7 @@ def test_a_pruned_weight_that_matters_takes_the_place_of_one_that_does_not():
     inputs = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
     network[0].weight.data = torch.tensor([[1.0, 0.1, 0, 0]])
     masks = Masks(network, "0")
-    student, targets = Student(network, [network[0].weight], masks, 0.05), find_scope(network, ("0",), ()).targets
+    student, targets = Student(network, [network[0].weight], masks, 0.05, 32), find_scope(network, ("0",), ()).targets
     with student.learning():
         for _ in range(100):
             (network(inputs)[:, 0] - inputs[:, 0] - inputs[:, 3]).square().mean().backward()
@@ -151,6 +151,7 @@ def test_the_recipe_resumes_in_the_middle_of_learning(fit, repository, monkeypat
         ("--model.offload=disk", "trains the whole model at once"),
         ("--schedule.end_step=3", "follows one-shot pruning"),
         ("--pruning.learn.sampled=2", "a share from 0 to 1"),
+        ("--pruning.learn.preconditioner_rank=-1", "preconditioner_rank is -1"),
     ],
 )
 def test_refusals(fit, flag, said):

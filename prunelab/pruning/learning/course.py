@@ -93,7 +93,8 @@ class Course:
         steps = self._steps()
         warmup, saved_at = max(1, round(_WARMUP_SHARE * len(steps))), time.monotonic()
         with self._on_device(changes=True):
-            student = Student(self.network, self._trained(targets), masks, self.options.rate)
+            trained = self._trained(targets)
+            student = Student(self.network, trained, masks, self.options.rate, self.options.preconditioner_rank)
             done = self._resume(student)
             with student.learning():
                 for step in self.bar("Learning", "step", range(done + 1, len(steps) + 1)):

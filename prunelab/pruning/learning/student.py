@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.models.modes import differentiating
 from prunelab.models.targets import Target, zero_outside
+from prunelab.pruning.learning.preconditioner import preconditioned
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.patterns.shapes import Group, Pattern
 
@@ -21,8 +23,10 @@ class Student:
     That leaves an fp32 copy of each weight as the only cost that grows with the model.
     """
 
-    def __init__(self, network: nn.Module, trained: list[nn.Parameter], masks: Masks, rate: float) -> None:
-        self.network, self.masks, self.rate = network, masks, rate
+    def __init__(
+        self, network: nn.Module, trained: list[nn.Parameter], masks: Masks, rate: float, preconditioner_rank: int
+    ) -> None:
+        self.network, self.masks, self.rate, self.rank = network, masks, rate, preconditioner_rank
         self.latent = {weight: weight.detach().to(torch.float32, copy=True) for weight in trained}
         self.optimizers = {
             weight: torch.optim.Adafactor([latent], eps=(1e-18, 1e-3 if latent.ndim > 1 else 1), foreach=False)
@@ -42,12 +46,16 @@ class Student:
         for target, mask in self.moving.items():
             self.masks[target.path].copy_(mask)
 
-    def _update(self, weight: Tensor) -> None:
-        latent, optimizer = self.latent[weight], self.optimizers[weight]  # type: ignore[index]
+    def _update(self, weight: Any) -> None:
+        latent, optimizer = self.latent[weight], self.optimizers[weight]
         latent.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
         optimizer.param_groups[0]["lr"] = self.rate * self.pace * (1 if latent.ndim > 1 else _VECTOR_RATE)
+        before = latent.clone() if self.rank and latent.ndim > 1 and latent.grad is not None else None
         optimizer.step()
         latent.grad = None
+        if before is not None:
+            step = preconditioned(latent.sub_(before), self.keep.get(weight), optimizer.state[latent], self.rank)
+            torch.add(before, step, out=latent)
 
     def publish(self) -> None:
         """Give the network the latent weights, masked. Not in the backward pass, which may still need the old ones."""
