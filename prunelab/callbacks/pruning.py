@@ -43,7 +43,13 @@ from prunelab.pruning.settings import PruningOptions, Settings
 from prunelab.runs.result import Sparsity
 from prunelab.training import own_module
 from prunelab.training.averaging import drop_stale_state, refuse_averagers, refuse_own_average, restart_averagers
-from prunelab.training.checks import check_policy, check_private_pruning, check_together, planned_steps
+from prunelab.training.checks import (
+    check_policy,
+    check_private_pruning,
+    check_together,
+    check_training_after,
+    planned_steps,
+)
 from prunelab.training.data_parallel import processes_of
 from prunelab.training.frozen import FrozenWeights
 from prunelab.training.loaders import calibration_loader
@@ -259,19 +265,9 @@ class PruningCallback(PruningOptions, PipelineCallback):
         for policy in self.policies:
             policy.check(settings.sparsity, planned_steps(trainer))
         refuse_adapters(network)
-        if settings.grid and planned_steps(trainer) != 0:
-            raise InputError(
-                "pruning.quantize is set, but training would move the weights off their grid. Set trainer.max_steps "
-                "to 0. To fine-tune, do that first, and name that run as the model.network of one that quantises."
-            )
+        check_training_after(settings, trainer, distillation)
         if settings.changes_shapes:
             refuse_own_average(module)
-        kinds = (settings.goal.units or ["hidden"]) if settings.goal else [settings.pattern]
-        if distillation and distillation.hidden_weight and {"channels", "hidden"} & set(map(str, kinds)):
-            raise InputError(
-                "model.distillation.hidden_weight compares features that channels and hidden remove. "
-                "Make it 0, or remove other units."
-            )
         resumes_shrunk = earlier and earlier.network is network and earlier.kept and coming_checkpoint(trainer)
         if not resumes_shrunk:
             store = WeightStore(network, device := trainer.strategy.root_device)

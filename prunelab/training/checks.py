@@ -64,6 +64,21 @@ def check_policy(policy: MaskPolicy, settings: Settings, finetune: Finetune | No
         raise InputError(f"model.finetune is {name}, under which regrown weights never train. Use Full or LoRA.")
 
 
+def check_training_after(settings: Settings, trainer: Trainer, distillation: Distillation | None) -> None:
+    """Whether the pruned network can still be trained as asked."""
+    if settings.grid and planned_steps(trainer) != 0:
+        raise InputError(
+            "pruning.quantize is set, but training would move the weights off their grid. Set trainer.max_steps "
+            "to 0. To fine-tune, do that first, and name that run as the model.network of one that quantises."
+        )
+    kinds = (settings.goal.units or ["hidden"]) if settings.goal else [settings.pattern]
+    if distillation and distillation.hidden_weight and {"channels", "hidden"} & set(map(str, kinds)):
+        raise InputError(
+            "model.distillation.hidden_weight compares features that channels and hidden remove. "
+            "Make it 0, or remove other units."
+        )
+
+
 def check_private_pruning(settings: Settings, policies: list[MaskPolicy], data: Any) -> None:
     if settings.needs.from_training or any(policy.needs_gradients for policy in policies):
         raise InputError(
