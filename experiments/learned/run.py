@@ -25,7 +25,8 @@ RECIPES = {name: [METHODS[name]] for name in ("Wanda", "SparseGPT", "ADMM", "bes
     "distilled": [*ADAFACTOR, "--pruning.learn.move_masks=false", "--pruning.learn.hidden_weight=0"],
     "unpreconditioned": ADAFACTOR,
     "learned": [LEARNED],
-    "sampled": [LEARNED, "--pruning.learn.sampled=0.5"],
+    "half-sampled": [LEARNED, "--pruning.learn.sampled=0.5"],
+    "partly-sampled": [LEARNED, "--pruning.learn.sampled=0.15"],
     "gumbel": [*ADAFACTOR, "--pruning.learn.move_masks=false"],
 }
 

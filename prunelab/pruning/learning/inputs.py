@@ -14,7 +14,7 @@ from prunelab.pruning.learning.options import Learning
 
 STEP_TOKENS = 1024
 _SAMPLED_LENGTH = 256  # longer texts cost more to write, token for token
-_SAMPLED_AT_ONCE = 32
+_SAMPLED_AT_ONCE = 64  # more is faster, but their cache would outgrow the weights that learning copies
 
 Source = Callable[[int], Iterable[Any]]  # given a number of samples, yields batches with about as many
 
