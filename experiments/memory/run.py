@@ -10,6 +10,14 @@ from experiments.wikitext import DISTILGPT2, SMOLLM2
 
 COMMON = ["--data=PythonDocs", "--data.sequence_length=256", "--pruning.sparsity=0.5", "--evaluate.enabled=false"]
 COMMON += ["--trainer.max_steps=2", "--trainer.enable_checkpointing=false"]
+LEARNING = ["--trainer.max_steps=0", "--pruning.learn.tokens=3072"]
+
+
+def compare(output: Path, model: str, method: str, batch: int, flags: list[str]) -> None:
+    measured = fit(output, f"{Path(model).name}-{method}-{batch}", *flags)["peak_memory_bytes"]
+    estimated = int(re.findall(r"([\d,]+) bytes", prunelab("estimate", *flags))[-1].replace(",", ""))
+    sizes = (f"{size / 1e9:.2f}" for size in (estimated, measured))
+    print_row(Path(model).name, method, batch, *sizes, f"{estimated / measured - 1:+.0%}")
 
 
 def main() -> None:
@@ -19,10 +27,9 @@ def main() -> None:
     print_header("Model", "Method", "Batch", "Estimated GB", "Measured GB", "Error")
     for model, method, batch in product((DISTILGPT2, SMOLLM2), ("Full", "LoRA", "QLoRA"), (1, 4)):
         flags = [*COMMON, f"--model.network={model}", f"--model.finetune={method}", f"--data.batch_size={batch}"]
-        measured = fit(output, f"{Path(model).name}-{method}-{batch}", *flags)["peak_memory_bytes"]
-        estimated = int(re.findall(r"([\d,]+) bytes", prunelab("estimate", *flags))[-1].replace(",", ""))
-        sizes = (f"{size / 1e9:.2f}" for size in (estimated, measured))
-        print_row(Path(model).name, method, batch, *sizes, f"{estimated / measured - 1:+.0%}")
+        compare(output, model, method, batch, flags)
+    for model in (DISTILGPT2, SMOLLM2):
+        compare(output, model, "learn", 4, [*COMMON, f"--model.network={model}", *LEARNING])
     flags = [*COMMON, f"--model.network={DISTILGPT2}", "--data.batch_size=16"]
     for name, budget in (("unaided", []), ("within", ["--budget.memory=3GB"])):
         result = fit(output, name, *flags, *budget)

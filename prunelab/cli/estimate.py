@@ -71,6 +71,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         "Activations": estimate.activations,
         "Calibration": estimate.calibration,
         "Importance moments": estimate.importance,
+        "Recorded outputs": estimate.lessons,
         "Python and libraries": estimate.process + estimate.slack,
         "Peak in training": estimate.training * bool(step),
         **{f"Peak in {stage}": size for stage, size in estimate.stages.items()},
@@ -135,8 +136,8 @@ def offload_for_scoring(model: dict[str, Any]) -> Offload:
 def _offloaded(trainer: Trainer, estimate: Estimate, model: dict[str, Any], folder: RunFolder) -> Estimate:
     if model["offload"] != "auto":
         return replace(estimate, offload=model["offload"])
-    if trainer.world_size > 1 and not isinstance(trainer.strategy, ModelParallelStrategy):
-        return estimate  # DDP keeps the whole model on each device
+    if estimate.learning or (trainer.world_size > 1 and not isinstance(trainer.strategy, ModelParallelStrategy)):
+        return estimate  # pruning.learn and DDP keep the whole model on each device
     options = [replace(estimate, offload=offload) for offload in ("none", "cpu", "disk")]
     # Several processes must choose alike, and each finds another amount free.
     room = _room if trainer.world_size == 1 else lambda device: sensors.total_memory(device) / _CLEARLY
@@ -224,7 +225,16 @@ def _needs(trainer: Trainer, estimate: Estimate) -> dict[torch.device, int]:
 def _advice(estimate: Estimate, model: dict[str, Any], trainer: Trainer) -> str:
     """Only what isn't set already."""
     is_wide, finetune = model["dtype"] in (None, "float32"), model["finetune"]
-    if not estimate.trains or estimate.training <= min(estimate.outside_training, _room(trainer.strategy.root_device)):
+    training_fits = not estimate.trains or estimate.training <= min(
+        estimate.outside_training, _room(trainer.strategy.root_device)
+    )
+    if training_fits and estimate.learning:
+        options = {
+            "lower pruning.learn.tokens": estimate.lessons > estimate.learning,
+            "set model.dtype=bfloat16": is_wide,
+            "leave pruning.learn out, so that the model can be offloaded": True,
+        }
+    elif training_fits:
         options = {
             "set model.dtype=bfloat16": is_wide and estimate.offload != "disk",
             "set model.offload=disk, which needs safetensors files and room on the disk": estimate.offload != "disk",

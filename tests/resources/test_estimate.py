@@ -106,3 +106,20 @@ def test_a_large_vocabulary_counts_where_importance_is_measured():
     )
     logits = 2048 * 50_000 * 4
     assert plain.on_device < logits < weighed.on_device / 2
+
+
+def test_learning_is_counted_and_never_offloaded(config, command, fit, llama_70b):
+    flags = [llama_70b, "--model.dtype=bfloat16", "--trainer.max_steps=0", "--pruning.learn.tokens=100000"]
+    run = command("estimate", "--config", config, *flags)
+    assert row(run, "Offload") == "none"
+    assert row(run, "Recorded outputs") == "6.6 GB"  # 100,000 tokens, 8,192 channels, four outputs, 2 bytes
+    # 138 GB of weights, and for 68.45 G of them a mask's byte and an fp32 copy; then records and activations.
+    assert 138 + 5 * 68.45 + 6.6 < float(row(run, "Peak in learning").removesuffix(" GB")) < 560
+    assert "Leave pruning.learn out" in fit(*flags, expect=2).err
+
+
+def test_the_estimate_says_what_it_leaves_out_of_learning_on_other_inputs(config, command):
+    own = ["--data=tests.cli.test_fit.Points", "--model.network={class_path: tests.cli.test_fit.Net}"]
+    run = command("estimate", "--config", config, *own, "--pruning.learn=true")
+    assert row(run, "Peak in learning")
+    assert "only counted in full for text" in run.err

@@ -16,7 +16,7 @@ from prunelab.pruning.calibration.recording import StopForward
 
 _TOP_CLASSES = 256
 _ROWS_AT_ONCE = 256  # of logits, which are as wide as the vocabulary
-_WATCHED_DEPTHS = (0.25, 0.5, 0.75)
+WATCHED_DEPTHS = (0.25, 0.5, 0.75)
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Teacher:
         self, network: nn.Module, blocks: list[nn.Module], changing: set[nn.Module], like: Any, compute: Compute
     ) -> None:
         self.network, self.compute, self.head = network, compute, None
-        self.blocks = list(dict.fromkeys(blocks[int(depth * (len(blocks) - 1))] for depth in _WATCHED_DEPTHS if blocks))
+        self.blocks = list(dict.fromkeys(blocks[int(depth * (len(blocks) - 1))] for depth in WATCHED_DEPTHS if blocks))
         head, seen = getattr(network, "get_output_embeddings", lambda: None)(), []
         with ExitStack() as hooks, compute.forward():
             if isinstance(head, nn.Linear) and head not in changing:

@@ -28,6 +28,8 @@ from prunelab.models.targets import Target
 from prunelab.pruning.allocations.by_score import Global, Sensitivity
 from prunelab.pruning.calibration.batches import GRADIENT_STEP_TOKENS
 from prunelab.pruning.calibration.importance import keeps_correlations
+from prunelab.pruning.learning.inputs import STEP_TOKENS
+from prunelab.pruning.learning.teacher import WATCHED_DEPTHS
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.methods.sparsegpt import SparseGPT
 from prunelab.pruning.settings import Settings
@@ -86,6 +88,7 @@ class Workload:
         dense = _bytes(chain(self.network.parameters(), self.network.buffers()))
         masked = self.pruning is not None and not self.pruning.shrinks
         stored, working = self._calibration()
+        lessons, learning = self._learning()
         blocks = find_blocks(base_of(self.network))
         largest = max(weight.nbytes for weight in self.network.parameters())
         exported = sum(
@@ -107,6 +110,8 @@ class Workload:
             importance=(importance := self._importance()),
             logits=self._logits() if importance else 0,
             scores=self._scores(),
+            lessons=lessons,
+            learning=learning,
             scoring=3 * largest // 2,
             exported=exported,
             slack=0,
@@ -126,7 +131,7 @@ class Workload:
             gradients=gradients * (1 + self.private) // self.shards,
             optimizer=int(gradients * _state_per_byte(self.optimizer)) // self.shards,
             activations=activations,
-            slack=min(activations, _MOST_SLACK) * (self.device.type == "cpu" and not self.returns_freed),
+            slack=self._slack(activations),
         )
 
     @cached_property
@@ -210,6 +215,26 @@ class Workload:
         kinds = len(settings.needs.from_calibration + settings.needs.from_training)
         copies = kinds + bool(kinds) + isinstance(settings.allocation, Global)  # the sums, a gradient, sorted scores
         return 4 * copies * sum(target.size for target in self._targets)
+
+    def _learning(self) -> tuple[int, int]:
+        """The dense model's stored outputs; and the latent weights, with the work of one step."""
+        if self.pruning is None or (options := self.pruning.learning) is None:
+            return 0, 0
+        latent, sample = 4 * sum(target.size for target in self._targets), first_tensor(self.example)[0]
+        if sample.is_floating_point():
+            note(
+                "The memory of pruning.learn is only counted in full for text. Its activations and records are left out"
+            )
+            return 0, latent
+        outputs = 1 + len(WATCHED_DEPTHS) * bool(options.hidden_weight)
+        lessons = 2 * outputs * options.tokens * min(target.shape[1] for target in self._targets)
+        # The backward pass keeps about one number for each input and each output of a layer.
+        activations = 4 * max(STEP_TOKENS, sample.numel()) * sum(sum(target.shape) for target in self._targets)
+        heads = 2 * max(weight.nbytes for weight in self.network.parameters())  # the dense one's copy, and the logits
+        return lessons, latent + activations + heads + self._slack(activations)
+
+    def _slack(self, activations: int) -> int:
+        return min(activations, _MOST_SLACK) * (self.device.type == "cpu" and not self.returns_freed)
 
     def _calibration(self) -> tuple[int, int]:
         """The stored inputs of one block; and its weights, its statistics and the solver's copies of a layer."""

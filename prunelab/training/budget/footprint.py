@@ -1,6 +1,6 @@
 """What a run takes of the device, of main memory and of the disk, given the sizes of its parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prunelab.models.store import Offload
 
@@ -16,6 +16,8 @@ class Estimate:
         importance: The moments that Sensitivity and weigh_outputs measure.
         logits: A batch's, with their probabilities and gradients, while those moments are measured.
         scores: What is kept of every weight while pruning, such as the sums of its gradients.
+        lessons: The dense model's outputs that pruning.learn stores, which are never on a GPU.
+        learning: Its fp32 copy of the weights, and the work of one step.
         scoring: The work of evaluating, beyond the weights.
         exported: The weights in the export's dtype.
         slack: What training has freed and the allocator keeps.
@@ -36,6 +38,8 @@ class Estimate:
     importance: int
     logits: int
     scores: int
+    lessons: int
+    learning: int
     scoring: int
     exported: int
     slack: int
@@ -59,7 +63,8 @@ class Estimate:
             return {stage: self.process + size for stage, size in working.items()}
         working = {
             "evaluation": self.scoring,
-            "pruning": self._pruning,
+            "pruning": self._pruning + self.lessons,
+            **({"learning": self.learning + self.lessons} if self.learning else {}),
             "export": self.exported + self.scoring + self.slack,
         }
         return {stage: self.process + self.dense + self.masks + self.teacher + size for stage, size in working.items()}
@@ -72,14 +77,14 @@ class Estimate:
     def on_device(self) -> int:
         """The least that a GPU needs."""
         resident = self.dense + self.masks + self.teacher if self.offload == "none" else self.outside + self.block
-        running = resident + self.scoring + self.logits
+        running = resident + max(self.scoring + self.logits, self.learning)
         return max((self.training - self.process) * self.trains, running, self._on_one_block)
 
     @property
     def beside_a_device(self) -> int:
         """Main memory, when a GPU does the work. After training there, the whole model comes back, unless sharded."""
         if self.offload != "disk":
-            return self.outside_training
+            return replace(self, learning=0).outside_training
         returning = (self.dense + self.masks) * (self.trains and self.shards == 1)
         return self.process + self.block + self.scoring + returning
 
