@@ -127,7 +127,11 @@ def test_only_a_language_model_samples():
 def test_the_recipe_resumes_in_the_middle_of_learning(fit, repository, monkeypatch):
     flags = [f"--config={repository / 'configs/learned.yaml'}", "--pruning.learn.tokens=1400", "--trainer.max_steps=0"]
     flags += ["--pruning.learn.rate=0.05"]
-    straight, calls, loss = fit(*flags, name="straight"), [], Teacher.loss
+    monkeypatch.setattr(course, "STEP_TOKENS", 64)  # so that the sampled text makes many steps, and masks move
+    calls, loss = [], Teacher.loss
+    monkeypatch.setattr(Teacher, "loss", lambda *args: calls.append(1) or loss(*args))
+    straight, steps = fit(*flags, name="straight"), len(calls)
+    calls.clear()
 
     def failing(*args):
         calls.append(1)
@@ -139,7 +143,7 @@ def test_the_recipe_resumes_in_the_middle_of_learning(fit, repository, monkeypat
     monkeypatch.setattr(Teacher, "loss", failing)
     fit(*flags, expect=1)
     resumed = fit(*flags)
-    assert len(calls) < 12 + 11
+    assert len(calls) == steps + 1  # only the interrupted step is taken again
     assert same_weights(resumed.weights, straight.weights)
     assert sparsity_of(resumed.weights) == pytest.approx(0.5, abs=0.001)
     assert resumed.result["seconds"]["learn"] > 0
