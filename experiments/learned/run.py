@@ -26,7 +26,7 @@ RECIPES = {name: [METHODS[name]] for name in ("Wanda", "SparseGPT", "ADMM", "bes
     "unpreconditioned": ADAFACTOR,
     "learned": [LEARNED],
     "half-sampled": [LEARNED, "--pruning.learn.sampled=0.5"],
-    "partly-sampled": [LEARNED, "--pruning.learn.sampled=0.15"],
+    "unsampled": [LEARNED, "--pruning.learn.sampled=0"],
     "gumbel": [*ADAFACTOR, "--pruning.learn.move_masks=false"],
 }
 
