@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import note, unreported
-from prunelab.data.contents import SplitData, tokenizer_of
-from prunelab.data.conversations import Conversation, closing_tokens, conversation_in, encode
-from prunelab.data.decoding import file_kind, open_text
+from prunelab.data.chat_tokens import check_template_reads, closing_tokens, encode
+from prunelab.data.columns import has_column, is_chat
+from prunelab.data.contents import SplitData, longest_example, tokenizer_of
+from prunelab.data.conversations import Conversation, conversation_in, plain_conversation
+from prunelab.data.decoding import file_kind, text_pieces
 from prunelab.data.protocol import RunProtocol
-from prunelab.data.readers import TABLE_KINDS, has_column, is_chat, located_rows
+from prunelab.data.readers import TABLE_KINDS, located_rows
 from prunelab.data.rows import Rows, padded, token_batch
 from prunelab.data.text import TextData
 from prunelab.data.windows import IGNORED
@@ -31,11 +33,11 @@ class ChatData(SplitData):
     A row has `messages`, `conversations`, `prompt` and `completion`, or `instruction`, `input` and `output`.
 
     Args:
-        sequence_length: The most tokens of a conversation that are used.
+        sequence_length: The most tokens of a conversation that are used. By default, all that the model can take.
         chat_template: Jinja text, a file of it, or a model whose template to use. The export keeps it.
     """
 
-    sequence_length: int = 512
+    sequence_length: int | None = None
     chat_template: str | None = None
 
     def __post_init__(self) -> None:
@@ -47,16 +49,22 @@ class ChatData(SplitData):
 class _Chats(Rows):
     def __init__(self, data: ChatData) -> None:
         super().__init__(data, _COLUMNS, "")
-        self.window, self._template = data.sequence_length, data.chat_template
+        self._length = self._limit = data.sequence_length
+        self._template = data.chat_template
         self._encoded: dict[Any, tuple[np.ndarray, np.ndarray]] = {}
 
     def parse(self, row: Mapping[str, Any], where: str, folder: Path | None) -> tuple[Conversation, Conversation]:
-        messages = conversation_in(row, where)
+        messages = (plain_conversation if self.version == 1 else conversation_in)(row, where)
         first = next(index for index, each in enumerate(messages) if json.loads(each)["role"] == "assistant")
         return messages[:first], messages[first:]
 
+    def identity(self, example: tuple[Any, Any]) -> bytes:
+        """All that comes before the last answer, since many conversations open alike."""
+        return repr((example[0] + example[1])[:-1]).encode()
+
     def adapt_to(self, model: nn.Module) -> None:
-        if (tokenizer := tokenizer_of(model, self.window)) is self.tokenizer:
+        tokenizer, self._limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        if tokenizer is self.tokenizer:
             return
         if self._template is not None:
             tokenizer.chat_template = _read_template(self._template)
@@ -65,16 +73,21 @@ class _Chats(Rows):
                 "The data is conversations, but the model's tokenizer has no chat template. Use the model's Instruct "
                 "version, or set data.chat_template, of ChatData, to that version's name or to a Jinja file."
             )
-        self._encoded = {each: encode(each[0] + each[1], tokenizer, self.places[each]) for each in self.all_examples()}
-        self.note_cut([len(ids) for ids, _ in self._encoded.values()], self.window, "conversations", "sequence_length")
+        self._encoded = {}
+        for example in self.all_examples():
+            conversation, where = example[0] + example[1], self.places[example]
+            if self.version > 1:
+                check_template_reads(conversation, tokenizer, where)
+            self._encoded[example] = encode(conversation, tokenizer, where)
+        self.count_truncated([len(ids) for ids, _ in self._encoded.values()], self._limit, "conversations")
         if not any(np.isin(ids[learned], closing_tokens(tokenizer)).any() for ids, learned in self._encoded.values()):
             note(
                 "The chat template ends an answer with no special token of this tokenizer, so the model won't learn to "
                 "stop. Use a template that ends it with eos_token"
             )
-        if lost := [each for each, (_, learned) in self._encoded.items() if not learned[1 : self.window].any()]:
+        if lost := [each for each, (_, learned) in self._encoded.items() if not learned[1 : self._limit].any()]:
             if len(lost) == len(self._encoded):
-                raise InputError(f"No answer begins within data.sequence_length, {self.window}. Raise it.")
+                raise InputError(f"No answer begins within data.sequence_length, {self._limit}. Raise it.")
             note(
                 f"{len(lost):,} conversations are cut before any answer, and add nothing to the loss",
                 self.places[lost[0]],
@@ -82,44 +95,42 @@ class _Chats(Rows):
         self.tokenizer = tokenizer
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        rows = [[part[: self.window] for part in self._encoded[sample]] for sample in samples]
+        rows = [[part[: self._limit] for part in self._encoded[sample]] for sample in samples]
         labels = padded((np.where(learned, ids, IGNORED).tolist() for ids, learned in rows), IGNORED)
         return token_batch([ids.tolist() for ids, _ in rows], self.tokenizer) | {"labels": labels}
 
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"window": self.window}
+        return super().protocol() | {"window": self._limit}
 
 
 def _read_template(name: str) -> str:
     if "{%" in name or "{{" in name:
         return name
     if (path := Path(name).expanduser()).is_file():
-        with open_text(path) as file:
-            return file.read()
+        return "".join(text_pieces(path, advice="Save it as UTF-8."))
     if not (template := getattr(load_tokenizer(name), "chat_template", None)):
         raise InputError(f"data.chat_template is {name:.60}, which is neither a file nor a model that has a template.")
     return template
 
 
-def chat_if_meant(data: Any) -> Any:
+def chat_if_meant(data: Any, length_given: bool) -> Any:
     """TextData is the default, so files of conversations get there without anyone having chosen it."""
     if type(data) is not TextData or data.text_column != "text":
         return data
     given = [name for name in data.contents.names.values() if name is not None]
-    if not all(isinstance(name, str) and _holds_chats(Path(name).expanduser()) for name in given):
+    if not all(isinstance(name, str) and _holds_chats(Path(name).expanduser(), data.encoding) for name in given):
         return data
     note("The data has conversations and no text column, so it is read as ChatData")
-    return ChatData(
-        **{each.name: getattr(data, each.name) for each in fields(SplitData)}, sequence_length=data.sequence_length
-    )
+    shared = {each.name: getattr(data, each.name) for each in fields(SplitData)}
+    return ChatData(**shared, sequence_length=data.sequence_length if length_given else None)
 
 
-def _holds_chats(path: Path) -> bool:
+def _holds_chats(path: Path, encoding: str | None) -> bool:
     if not path.is_file() or file_kind(path) not in TABLE_KINDS:
         return False
     try:
         with unreported():
-            columns = list(next(located_rows(path, ("text", *_COLUMNS), "text_column"), ("", {}))[1])
+            columns = list(next(located_rows(path, ("text", *_COLUMNS), "text_column", encoding), ("", {}))[1])
     except InputError:  # TextData will say what is wrong
         return False
     return is_chat(columns) and not has_column("text", columns)

@@ -84,17 +84,16 @@ def _number_classes(names: set[str], known: Mapping[str, int]) -> dict[str, int]
         _refuse_strays(classes, count)
         if not _is_unnamed(known):
             stranger = min(name for name in names if name.casefold() not in known)
-            if len(folded) != count or set(known) & set(folded):
-                raise StrayLabelError(
-                    stranger,
-                    "which the model doesn't know. Its nearest are: "
-                    f"{nearest(stranger, known)}. Use the model's names, or its numbers.",
-                )
-            note(f"The model has no class named {stranger!r}, so the classes are numbered in alphabetical order.")
-        elif len(folded) < count:
-            note(
-                f"The data names only {len(folded)} of the model's {count} classes, so their alphabetical numbers "
-                "may not be those that it learned. Label the data with the model's numbers to be sure."
+            raise StrayLabelError(
+                stranger,
+                f"which the model doesn't know. Its nearest are: {nearest(stranger, known)}. Use the model's names, "
+                "or its numbers. For a new head on the data's own classes, set model.labels to [].",
+            )
+        if len(folded) < count:
+            raise InputError(
+                f"The data names only {len(folded)} of the model's {count} classes, which have no names, so it isn't "
+                "known which they are. Label the data with the model's numbers, or set model.labels to [] for a new "
+                "head."
             )
     if count and max(classes.values()) >= count:
         raise InputError(

@@ -1,9 +1,10 @@
 """What the rest of prunelab knows about its own data modules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -13,15 +14,19 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from prunelab.core.errors import InputError, check_at_least, check_choice
 from prunelab.core.notes import note
-from prunelab.data.hub import Split, is_streamed, name_of
-from prunelab.data.protocol import RunProtocol
-from prunelab.data.sources import Source
+from prunelab.data.decoding import check_encoding
+from prunelab.data.hub import Name, Split, is_streamed, name_of
+from prunelab.data.protocol import DATA_VERSION, RunProtocol
+from prunelab.data.readers import TABLE_KINDS, TEXT_KINDS
+from prunelab.data.sources import Source, files_by_split
 from prunelab.data.splits import HELD_OUT
 from prunelab.models.heads import Head
 
 Sampling = Literal["spaced", "random"]
 
 _USUAL_REPLAY_SHARE = 0.1
+_NO_LIMIT = 10**9  # a tokenizer without one states 10³⁰
+_SKIP_TWO_POSITIONS = ("roberta", "camembert", "mpnet", "longformer")
 
 
 class Contents(ABC):
@@ -31,18 +36,27 @@ class Contents(ABC):
         splits: Each split's tokens or examples, once prepared.
         max_samples: How many windows or examples of a held-out split are scored.
         training_samples: How many the training steps will take, if they are counted.
+        version: Of the rules for reading and dividing the data.
+        calibration_counts: How many windows or examples calibration has asked for, each time.
     """
+
+    file_kinds: ClassVar[set[str]] = TEXT_KINDS | TABLE_KINDS
+    only_tokens: ClassVar[bool] = True  # whether a batch's size follows from `window` alone, if that is known
+    window: int | None  # at most, the tokens of a window or an example
 
     def __init__(self, data: "SplitData") -> None:
         splits = ("train", "validation", "test", "calibration", "replay")
         self.names = {split: name_of(f"data.{split}", getattr(data, split)) for split in splits}
-        self.subset, self.sampling = data.subset, data.calibration_sampling
+        self.subset, self.sampling, self.encoding = data.subset, data.calibration_sampling, data.encoding
+        check_encoding(self.encoding)
         check_choice("data.calibration_sampling", self.sampling, Sampling)
         if all(name is None for name in self.names.values()):
             raise InputError("data.train is missing. Name a file, a folder or a hub data set.")
         self.splits: Mapping[str, Sized] = {}
         self.max_samples: int | None = None
         self.training_samples: int | None = 0
+        self.version = DATA_VERSION
+        self.calibration_counts: list[int] = []
         self._cut_before: list[str] = []
 
     @property
@@ -67,7 +81,21 @@ class Contents(ABC):
         """Up to `count` windows or examples of the calibration split, or else of train."""
 
     @abstractmethod
+    def scored_indices(self, split: str) -> Sequence[int]:
+        """Up to `max_samples` of a held-out split's windows or examples, none of which calibration has used."""
+
+    @abstractmethod
+    def calibration_is_trained_on(self) -> bool:
+        """Whether any of what calibration has used also occurs in the training data."""
+
+    @abstractmethod
     def collate(self, samples: list[Any]) -> Any: ...
+
+    def collate_for_scoring(self, samples: list[Any]) -> Any:
+        return self.collate(samples)
+
+    def files(self, key: str, name: Name) -> dict[str, list[Path]] | None:
+        return files_by_split(key, name, self.file_kinds, merges=self.version == 1)
 
     def collate_for_training(self, samples: list[Any]) -> Any:
         return self.collate(samples)
@@ -88,6 +116,7 @@ class Contents(ABC):
 
     def follow(self, protocol: RunProtocol) -> None:
         """Keep to what a run's record says of choices that the config left open."""
+        self.version = protocol.get("data_version", self.version)
         self._cut_before = protocol.get("cut_from_train", [])
         self.training_samples = protocol.get("training_samples", self.training_samples)
 
@@ -102,7 +131,12 @@ class Contents(ABC):
 
     def protocol(self) -> RunProtocol:
         cut = [split for split in HELD_OUT if split in self.splits and split not in self.sources]
-        protocol = RunProtocol(cut_from_train=cut, calibration_sampling=self.sampling)
+        protocol = RunProtocol(
+            data_version=self.version,
+            cut_from_train=cut,
+            calibration_sampling=self.sampling,
+            calibration_counts=self.calibration_counts,
+        )
         return protocol | {"training_samples": self.training_samples} if is_streamed(self.names["train"]) else protocol
 
     def limit_evaluation(self, stride: int | None, max_samples: int | None) -> None:
@@ -133,6 +167,7 @@ class SplitData(LightningDataModule):
         replay_share: How much of that data, spread evenly over it. By default, 0.1.
         num_workers: Processes that load training batches.
         calibration_sampling: spaced samples run evenly over the data. random ones go by the seed, inside documents.
+        encoding: Of text files that are neither UTF-8 nor begin with a byte-order mark, such as cp1252.
     """
 
     train: Split = None
@@ -146,6 +181,7 @@ class SplitData(LightningDataModule):
     replay_share: float | None = None
     num_workers: int = 0
     calibration_sampling: Sampling = "spaced"
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -180,6 +216,8 @@ class SplitData(LightningDataModule):
 
     def calibration_dataloader(self, samples: int) -> DataLoader[Any]:
         """That many windows or examples of the calibration split, or else of train."""
+        if samples not in self.contents.calibration_counts:
+            self.contents.calibration_counts.append(samples)
         return self._loader(self.contents.calibration_set(samples))
 
     def _training_set(self) -> Dataset[Any]:
@@ -191,8 +229,14 @@ class SplitData(LightningDataModule):
         return contents.dataset("train") + Subset(earlier, contents.spaced_indices("replay", count))
 
     def _held_out(self, split: str) -> DataLoader[Any]:
-        dataset: Any = self.contents.dataset(split)
-        return self._loader(Subset(dataset, range(len(dataset))[: self.contents.max_samples]))
+        contents = self.contents
+        dataset, indices = contents.dataset(split), contents.scored_indices(split)
+        if not indices:
+            raise InputError(
+                f"Calibration uses all of data.{split}, which leaves none to score. Lower "
+                f"pruning.calibration_samples and pruning.learn.tokens, or name other data in data.{split}."
+            )
+        return DataLoader(Subset(dataset, indices), self.batch_size, collate_fn=contents.collate_for_scoring)
 
     def _loader(self, dataset: Dataset[Any]) -> DataLoader[Any]:
         return DataLoader(dataset, self.batch_size, collate_fn=self.contents.collate)
@@ -215,6 +259,14 @@ def sampling_generator() -> np.random.Generator:
     return np.random.default_rng(torch.initial_seed())
 
 
+def spread_sample(size: int, count: int | None) -> list[int]:
+    """A fixed random place in each of `count` equal stretches, so that no order of the data biases the sample."""
+    if count is None or count >= size:
+        return list(range(size))
+    edges = np.arange(count + 1) * size // count
+    return np.random.RandomState(0).randint(edges[:-1], edges[1:]).tolist()
+
+
 def config_of(model: nn.Module) -> Any | None:
     return next((module.config for module in model.modules() if hasattr(module, "config")), None)
 
@@ -230,19 +282,44 @@ def fit_head(model: nn.Module, kind: Head, names: Callable[[], list[str]]) -> No
         hook(kind, names)
 
 
-def tokenizer_of(model: nn.Module, length: int) -> Any:
+def tokenizer_of(model: nn.Module, length: int | None) -> Any:
     """The model's tokenizer, if the model can take that many tokens."""
     tokenizer = getattr(model, "tokenizer", None)
     if not hasattr(tokenizer, "get_vocab"):
         raise InputError("Text needs a tokenizer, and the model has none. Set model.tokenizer.")
-    check_context(model, length)
+    if length is not None:
+        check_context(model, length)
     return tokenizer
 
 
-def check_context(model: nn.Module, length: int) -> None:
-    context = getattr(config_of(model), "max_position_embeddings", None)
+def longest_example(model: nn.Module, length: int | None) -> int | None:
+    """The tokens that an example is cut to: `length`, or else all that the model can take, if it has a limit."""
+    if length is not None:
+        return length
+    # RoBERTa has two positions more than it takes tokens, and T5 has none. Their tokenizers know.
+    stated = getattr(getattr(model, "tokenizer", None), "model_max_length", _NO_LIMIT)
+    context = _context(model)
+    if context is None or context - 2 <= stated <= context:
+        context = stated
+    elif getattr(config_of(model), "model_type", "").endswith(_SKIP_TWO_POSITIONS):
+        context -= 2
+    return None if context >= _NO_LIMIT else context - _virtual_tokens(model)
+
+
+def _context(model: nn.Module) -> int | None:
+    config: Any = config_of(model)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    context = getattr(config, "max_position_embeddings", None)
+    return context if context and context > 0 else None
+
+
+def _virtual_tokens(model: nn.Module) -> int:
     extension = getattr(getattr(model, "network", None), "extension", getattr(model, "finetune", None))
-    virtual = getattr(extension, "virtual_tokens", 0)
+    return getattr(extension, "virtual_tokens", 0)
+
+
+def check_context(model: nn.Module, length: int) -> None:
+    context, virtual = _context(model), _virtual_tokens(model)
     if context and length + virtual > context:
         taken = f", of which {virtual} are virtual" if virtual else ""
         raise InputError(

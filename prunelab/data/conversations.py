@@ -1,113 +1,116 @@
-"""The usual shapes of a conversation, and which of its tokens are the assistant's."""
+"""Read the usual shapes of a conversation into one."""
 
 import json
 from collections.abc import Mapping
-from itertools import takewhile
 from typing import Any
 
-import numpy as np
-from jinja2 import TemplateError
-
-from prunelab.core.errors import InputError, first_line
-from prunelab.core.notes import note
-from prunelab.data.readers import CHAT_SHAPES, has_column, text_in
+from prunelab.core.errors import InputError
+from prunelab.data.columns import CHAT_SHAPES, has_column
+from prunelab.data.readers import check_example, text_in
 
 Conversation = tuple[str, ...]  # each message as JSON
+ARGUMENTS = "template_arguments"  # in the first message: what the row gives the template beside its messages
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_END = "\ue000"  # a private-use character, which no template treats specially
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "sys_prompt")
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+_TOOL_KEYS = ("tool_calls", "tool_call_id")
 
 
-def conversation_in(row: Mapping[str, Any], where: str) -> Conversation:
-    if (
-        shape := next((each for each in CHAT_SHAPES if all(has_column(name, list(row)) for name in each)), None)
-    ) is None:
+def conversation_in(given: Mapping[str, Any], where: str) -> Conversation:
+    shape = next((each for each in CHAT_SHAPES if all(has_column(name, list(given)) for name in each)), None)
+    if shape is None:
         raise InputError(
-            f"{where} has {', '.join(map(str, row)):.200}, but a conversation needs messages, conversations, "
+            f"{where} has {', '.join(map(str, given)):.200}, but a conversation needs messages, conversations, "
             "prompt and completion, or instruction and output."
         )
-    row, messages = {str(key).strip().casefold(): value for key, value in row.items()}, []
-    for turn in row.get("history") or () if isinstance(row.get("history"), list) else ():  # as Alpaca's has them
-        pair = zip(("user", "assistant"), turn, strict=True) if isinstance(turn, list) and len(turn) == 2 else None
-        messages += (
-            [_message({"role": role, "content": text}, where) for role, text in pair]
-            if pair
-            else [_message(turn, where)]
-        )
+    row = {str(key).strip().casefold(): value for key, value in given.items()}
+    messages = _history(row, where)
     for column, role in zip(shape, ("user", "assistant"), strict=False):
-        if isinstance(row[column], list):
-            messages += [_message(each, where) for each in row[column]]
-        elif len(shape) == 1:
-            raise InputError(f"{where} has {row[column]!r:.40} for {column}, but that must be a list of messages.")
+        if len(shape) == 1 or isinstance(row[column], list):
+            messages += [_message(each, where) for each in _structure(row, column, list, where)]
         else:
             parts = [column, *(key for key in ("input", "context") if role == "user" and row.get(key))]
-            messages.append(
-                {"role": role, "content": "\n\n".join(text_in(row, part, where, "train") for part in parts)}
-            )
-    if row.get("system") and not any(each["role"] == "system" for each in messages):
-        messages.insert(0, {"role": "system", "content": text_in(row, "system", where, "train")})
-    if row.get("tools"):
-        note("The rows' `tools` aren't given to the chat template. Describe them in a system message")
-    if not any(each["role"] == "assistant" and (each["content"].strip() or len(each) > 2) for each in messages):
-        raise InputError(f"{where} has no answer by the assistant. Add one, or remove the row.")
+            content = "\n\n".join(text_in(row, part, where, "train") for part in parts)
+            messages.append({"role": role, "content": content})
+    for column in (column for column in _SYSTEM_COLUMNS if row.get(column)):
+        system = text_in(row, column, where, "train")
+        present = [each["content"] for each in messages if each["role"] == "system"]
+        if not present:
+            messages.insert(0, {"role": "system", "content": system})
+        elif system.strip() != present[0].strip():
+            raise InputError(f"{where} has a system message, and another in {column}. Keep one of them.")
+    answers = [each for each in messages if each["role"] == "assistant" and each.get("weight", 1)]
+    if not any(each["content"].strip() or each.get("tool_calls") for each in answers):
+        raise InputError(f"{where} has no answer by the assistant to learn. Add one, or remove the row.")
+    arguments = _structure(row, "chat_template_kwargs", dict, where)
+    for column in ("tools", "documents"):
+        if row.get(column):
+            arguments = arguments | {column: _structure(row, column, list, where)}
+    if any(value != [] for value in arguments.values()):
+        messages[0][ARGUMENTS] = arguments
     return tuple(json.dumps(each, default=str) for each in messages)
 
 
-def _message(given: Any, where: str) -> dict[str, Any]:
-    fields = (
-        {str(key).casefold(): value for key, value in given.items() if value is not None}
-        if isinstance(given, Mapping)
-        else {}
+def plain_conversation(given: Mapping[str, Any], where: str) -> Conversation:
+    """Only the roles, texts and tool calls, which is what version 1 of the data's rules reads."""
+    unread = {*_SYSTEM_COLUMNS[1:], "tools", "documents", "chat_template_kwargs"}
+    row = {key: value for key, value in given.items() if str(key).strip().casefold() not in unread}
+    if not isinstance(row.get("history"), list):
+        row.pop("history", None)
+    messages = map(json.loads, conversation_in(row, where))
+    return tuple(
+        json.dumps({key: each[key] for key in ("role", "content", *_TOOL_KEYS) if key in each}) for each in messages
     )
-    name = str(fields.get("role", fields.get("from"))).strip().casefold()
+
+
+def _structure(row: Mapping[str, Any], column: str, kind: type, where: str) -> Any:
+    """A list or a mapping, which a CSV file holds as JSON text."""
+    value = row.get(column) or kind()
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            value = None
+        check_example(value, where)
+    if not isinstance(value, kind):
+        wanted = "an object" if kind is dict else "a list" if column in ("tools", "documents") else "a list of messages"
+        raise InputError(f"{where} has {row[column]!r:.40} for {column}, but that must be {wanted}, in JSON.")
+    return value
+
+
+def _history(row: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
+    """Earlier turns, as messages or as Alpaca's pairs."""
+    messages = []
+    for turn in _structure(row, "history", list, where):
+        if isinstance(turn, list) and len(turn) == 2:
+            messages.append(_message({"role": "user", "content": turn[0]}, where))
+            messages.append(_message({"role": "assistant", "content": turn[1]}, where))
+        else:
+            messages.append(_message(turn, where))
+    return messages
+
+
+def _message(given: Any, where: str) -> dict[str, Any]:
+    """With every field that it came with."""
+    pairs = given.items() if isinstance(given, Mapping) else ()
+    fields = {str(key).casefold(): value for key, value in pairs if value is not None}
+    name = str(fields.pop("role" if "role" in fields else "from", None)).strip().casefold()
     if name not in _ROLES:
         raise InputError(f"{where} has the message {given!r:.60}, which needs a role: system, user, assistant or tool.")
-    content = fields.get("content", fields.get("value", "" if fields.get("tool_calls") else None))
+    content = fields.pop("content" if "content" in fields else "value", "" if fields.get("tool_calls") else None)
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
         content = "".join(part["text"] for part in content)
-    message = {"role": _ROLES[name], "content": text_in({"content": content}, "content", where, "train")}
-    return message | {key: fields[key] for key in ("tool_calls", "tool_call_id") if fields.get(key)}
-
-
-def closing_tokens(tokenizer: Any) -> list[int]:
-    added = tokenizer.added_tokens_decoder
-    return [
-        index
-        for index, token in added.items()
-        if token.special and (index != tokenizer.unk_token_id or index == tokenizer.eos_token_id)
-    ]
-
-
-def encode(conversation: Conversation, tokenizer: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens, and which are to be learned: each answer, up to the special token that ends it.
-
-    Answers are found by a mark at their end, since templates trim them, or drop their reasoning in earlier turns.
-    """
-    messages = list(map(json.loads, conversation))
-    answers = [each["content"].rstrip() for each in messages if each["role"] == "assistant"]
-    marked = [
-        each | {"content": each["content"].rstrip() + _END} if each["role"] == "assistant" else each
-        for each in messages
-    ]
-    try:
-        *parts, rest = tokenizer.apply_chat_template(marked, tokenize=False).split(_END)
-    except (TemplateError, TypeError) as error:
-        raise InputError(f"{where} doesn't suit the chat template: {first_line(error)}") from error
-    if len(parts) != len(answers):
-        raise InputError(f"{where} doesn't suit the chat template, which leaves out or repeats some of its answers.")
-    encoded = tokenizer("".join(parts) + rest, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, (starts, stops) = np.array(encoded["input_ids"], np.int32), np.array(encoded["offset_mapping"]).T
-    learned, special, end = np.zeros(len(ids), bool), np.isin(ids, closing_tokens(tokenizer)), 0
-    for part, answer, message in zip(
-        parts, answers, (each for each in messages if each["role"] == "assistant"), strict=True
-    ):
-        end += len(part)
-        shown = sum(takewhile(bool, map(str.__eq__, reversed(part), reversed(answer))))
-        learned |= (stops > end - shown) & (starts < end)
-        following = np.flatnonzero(starts >= end)
-        closing = following[special[following]][:1]
-        if len(closing) and (closing[0] <= following[0] + 1 or "tool_calls" in message):
-            learned[following[0] : closing[0] + 1] = True
-    return ids, learned
+    message: dict[str, Any] = {
+        "role": _ROLES[name],
+        "content": text_in({"content": content}, "content", where, "train"),
+    }
+    for key in (key for key in _WEIGHT_KEYS if key in fields):
+        weight = fields.pop(key)
+        if weight not in (0, 1):
+            raise InputError(f"{where} has a message whose {key} is {weight!r:.20}, but it must be 0 or 1.")
+        if not weight and message["role"] == "assistant":
+            message["weight"] = 0
+    return message | {key: value for key, value in fields.items() if value not in ("", [])}

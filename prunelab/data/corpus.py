@@ -1,22 +1,34 @@
 """The splits of a text, from their names to their tokens."""
 
 import hashlib
-from functools import cached_property, partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from torch import nn
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset
 
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.data import sampling, windows
 from prunelab.data.contents import Contents, SplitData, config_of, sampling_generator, tokenizer_of
 from prunelab.data.decoding import file_kind
+from prunelab.data.hub import Name, is_streamed, load_splits
+from prunelab.data.overlap import PASSAGE, Passages, without_passages
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.readers import TABLE_KINDS
-from prunelab.data.sources import ALL_TURNS, DatasetSplit, Files, Stream, TextSource, open_text_splits
-from prunelab.data.splits import HELD_OUT, LONGEST_CUT, choose_sources, cut_missing, deal_missing, note_leaks
+from prunelab.data.sources import ALL_TURNS, DatasetSplit, Files, Stream, TextSource
+from prunelab.data.splits import (
+    HELD_OUT,
+    KEPT_APART,
+    LONGEST_CUT,
+    choose_sources,
+    cut_missing,
+    deal_missing,
+    without_cuts,
+)
 from prunelab.data.tokens import stretches, tokenise, tokenise_start
 
 Bos = bool | Literal["auto", "required"]
@@ -24,6 +36,7 @@ Bos = bool | Literal["auto", "required"]
 
 class Corpus(Contents):
     splits: dict[str, np.ndarray]
+    window: int
 
     def __init__(self, data: SplitData, column: str, window: int, bos: Bos, drop_last: bool) -> None:
         super().__init__(data)
@@ -38,16 +51,29 @@ class Corpus(Contents):
         self._bos_id: int | None = None
         self._vocabulary: int | None = None
         self._show_progress = False
+        self._calibrated: dict[int, list[np.ndarray]] = {}  # the windows given for each count that was asked for
         self._streamed: dict[str, tuple[int | None, str]] = {}  # each stream's limit, and the hash of its tokens
 
     @cached_property
     def sources(self) -> dict[str, TextSource]:
-        opened = partial(open_text_splits, subset=self.subset, column=self.column)
-        sources = choose_sources(self.names, opened, self._cut_before)
+        sources = choose_sources(self.names, self._open, self._cut_before)
         by_name = (source for split, source in sources.items() if isinstance(self.names[split], str))
         if self.subset is not None and not any(isinstance(source, DatasetSplit) for source in by_name):
             self.refuse_subset()
+        replay = sources.get("replay")
+        if isinstance(replay, Stream) and self.version > 1:
+            sources["replay"] = replace(replay, turns=ALL_TURNS[: -len(HELD_OUT)])
         return deal_missing(sources)
+
+    def _open(self, key: str, name: Name) -> dict[str, TextSource]:
+        """The splits that a name offers. Text that isn't divided into splits comes under UNSPLIT."""
+        files = self.files(key, name)
+        if files is not None:
+            return {split: Files(paths, self.column, self.encoding) for split, paths in files.items()}
+        kind = Stream if is_streamed(name) else DatasetSplit
+        return {
+            split: kind(str(name), rows, self.column) for split, rows in load_splits(key, name, self.subset).items()
+        }
 
     def protocol(self) -> RunProtocol:
         streamed = {split: content for split, (_, content) in self._streamed.items()}
@@ -63,8 +89,8 @@ class Corpus(Contents):
 
     def follow(self, protocol: RunProtocol) -> None:
         super().follow(protocol)
-        if self.bos == "auto" and protocol:
-            self.bos = protocol.get("bos", False)
+        if self.bos == "auto":
+            self.bos = protocol.get("bos", "auto")
 
     def limit_evaluation(self, stride: int | None, max_samples: int | None) -> None:
         if stride is not None and stride > self.window:
@@ -87,16 +113,41 @@ class Corpus(Contents):
         if split not in self.sources:
             self.split(split)
         if self.sampling == "spaced":
-            spaced = self._windows(tokens := self._pool(split, count))
-            note_leaks(self.splits | {split: tokens})
-            return Subset(spaced, spaced.evenly_spaced(count))
-        drawn = self._drawn(split, count)
-        note_leaks(self.splits | {"calibration": self._checked(split, np.concatenate(drawn))})
-        return ConcatDataset([self._windows(tokens) for tokens in drawn])
+            spaced = self._windows(self._pool(split, count))
+            chosen = [spaced.text_of(index) for index in spaced.evenly_spaced(count)]
+        else:
+            chosen = self._drawn(split, count)
+            self._checked(split, np.concatenate(chosen))
+        self._calibrated[count] = chosen
+        return ConcatDataset([self._windows(tokens) for tokens in chosen])
+
+    def scored_indices(self, split: str) -> Sequence[int]:
+        """The first windows, as the papers' protocols have it."""
+        held_out = self.dataset(split)
+        indices: Sequence[int] = range(len(held_out))
+        if split == "validation" and "calibration" in self.sources and self._calibrated and self.version > 1:
+            same_text = split in self.sources and self.sources[split].is_same_as(self.sources["calibration"])
+            length = min(PASSAGE, self.window // 2 if same_text else held_out.length)
+            used = np.zeros(len(held_out.tokens), bool)
+            for start, end in self._calibrated_passages(length).spans_in(held_out.tokens):
+                used[start:end] = True
+            stride = held_out.stride
+            indices = [index for index in indices if not used[index * stride :][: held_out.length].any()]
+        return indices[: self.max_samples]
+
+    def calibration_is_trained_on(self) -> bool:
+        passages = self._calibrated_passages(min(PASSAGE, self.window - (self._bos_id is not None)))
+        cuts = [split for split in HELD_OUT if split not in self.sources]
+        return any(passages.spans_in(self.splits[name]) for name in ("train", "replay", *cuts) if name in self.splits)
+
+    def _calibrated_passages(self, length: int) -> Passages:
+        return Passages((window for chosen in self._calibrated.values() for window in chosen), length)
 
     @staticmethod  # a method would carry the whole corpus to each of a loader's workers
     def collate(samples: list[Any]) -> Any:
         return windows.collate(samples)
+
+    collate_for_scoring = collate_for_training = collate
 
     def prepare_for(self, model: nn.Module, show_progress: bool) -> None:
         tokenizer, config = tokenizer_of(model, self.window), config_of(model)
@@ -114,14 +165,26 @@ class Corpus(Contents):
         for split, ids in tokens.items():
             if isinstance(self.sources[split], Stream):
                 self._streamed[split] = self._limit(split), hashlib.sha256(ids.data).hexdigest()
-        self.splits = cut_missing(tokens)
+        if "replay" in tokens and "replay" not in self._streamed and self.version > 1:
+            tokens["replay"] = without_cuts(tokens["replay"])
+        given = [split for split in HELD_OUT if split in tokens]
+        self.splits = cut_missing(self._apart(tokens, given))
+        self.splits = self._apart(self.splits, [split for split in HELD_OUT if split not in given])
+        self._calibrated = {}
         if short := [split for split in HELD_OUT if split in self.splits and not len(self.dataset(split))]:
             raise InputError(
                 f"data.drop_last_window is true, but the {short[0]} split has {len(self.splits[short[0]])} tokens, "
                 "which fill no window. Lower data.sequence_length."
             )
         self._tokenizer = tokenizer
-        note_leaks(self.splits)
+
+    def _apart(self, splits: dict[str, np.ndarray], held_splits: list[str]) -> dict[str, np.ndarray]:
+        """The splits without any passage of those held-out ones."""
+        splits = dict(splits)
+        for held, other in KEPT_APART:
+            if held in held_splits and held in splits and other in splits and self.version > 1:
+                splits[other] = without_passages(splits[other], other, splits[held], held, held in self.sources)
+        return splits
 
     def _windows(self, tokens: np.ndarray) -> windows.Windows:
         return windows.Windows(tokens, self.window, bos=self._bos_id)
@@ -157,7 +220,9 @@ class Corpus(Contents):
         """The text that calibration chooses from, joined."""
         if split in self.splits and not isinstance(self.sources[split], Stream):
             return self.splits[split]
-        return self._read(split, self._tokenizer, sampling.POOL * count * self.window)
+        pool = self._read(split, self._tokenizer, sampling.POOL * count * self.window)
+        held_out = {name: self.splits[name] for name in HELD_OUT if name in self.splits}
+        return self._apart(held_out | {split: pool}, list(held_out))[split]
 
     def _drawn(self, split: str, count: int) -> list[np.ndarray]:
         source, generator, length = self.sources[split], sampling_generator(), self.window - (self._bos_id is not None)
@@ -165,7 +230,10 @@ class Corpus(Contents):
             cuts = [self.splits[name] for name in reversed(HELD_OUT) if split == "train" and name not in self.sources]
             held_out = sampling.reaching_into(self.splits[split], cuts, length) if cuts else b""
             documents = sampling.long_documents(source, self._tokenizer, length, count, generator)
-            if len(drawn := sampling.draw(documents, length, count, generator, held_out)) == count:
+            unseen = HELD_OUT if split == "train" else ("test",)
+            avoided = Passages(self.splits[name] for name in unseen if name in self.splits and self.version > 1)
+            drawn = sampling.draw(documents, length, count, generator, held_out, avoided)
+            if len(drawn) == count:
                 return drawn
             note(
                 f"Too few documents of data.{split} have {length} tokens, so calibration windows were drawn from the "

@@ -1,24 +1,19 @@
-"""Open text files however they were saved."""
+"""Read a text file: as UTF-8, as its byte-order mark says, or in the encoding that the user names."""
 
 import codecs
 import gzip
 import io
-from functools import partial
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import chardet
+import webencodings
 
 from prunelab.core.errors import InputError
-from prunelab.core.notes import note
 
-# By chardet's names. Shift JIS is read as Windows writes it, which is a superset.
-_NAMES = ["UTF-8", "UTF-8-SIG", "UTF-16", "UTF-16LE", "UTF-16BE", "UTF-32", "GB18030", "Big5", "KOI8-R", "ISO-8859-5"]
-_NAMES += ["EUC-JP", "IBM866", "CP874", "CP932", "CP949", *(f"Windows-{page}" for page in range(1250, 1257))]
-_ENCODINGS = {name.upper(): name for name in _NAMES} | {"SHIFT_JIS": "CP932", "EUC-KR": "CP949", "TIS-620": "CP874"}
-_BYTES_JUDGED = 2**14
-_PRIORS = {"Windows-1252": 0.04}  # an accent or two fit any code page
+LONGEST_LINE = 2**29  # characters; a JSON list of rows may be all on one line
+_BYTES_AT_ONCE = 2**20
+_NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252."
 
 
 def file_kind(path: Path) -> str:
@@ -30,34 +25,49 @@ def open_bytes(path: Path) -> Any:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def open_text(path: Path) -> IO[str]:
-    with open_bytes(path) as stream:  # plain ASCII says nothing of the encoding, and a corpus may not fit in memory
-        lines = iter(partial(stream.readline, 2**16), b"")
-        sample = b"".join(islice((line for line in lines if not line.isascii() or b"\0" in line), 1000))
-    if b"\0" not in sample and _is_utf8(sample):  # chardet takes a lone £ for another code page
-        return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")
-    guesses = [
-        (guess["confidence"] + _PRIORS.get(name, 0), name)
-        for guess in chardet.detect_all(sample, ignore_threshold=True, max_bytes=_BYTES_JUDGED)
-        if (name := _ENCODINGS.get((guess["encoding"] or "").upper()))
-    ]
-    if (encoding := max(guesses, default=(0, None))[1]) is None:
-        raise InputError(f"{path} isn't text, or its encoding can't be told. Save it as UTF-8.")
-    if not encoding.lower().startswith("utf"):
-        _refuse_damaged_utf8(path, sample)
-        note(f"{path} isn't UTF-8, so it was read as {encoding}. If that is wrong, save it as UTF-8")
-    return io.TextIOWrapper(open_bytes(path), encoding=encoding)
-
-
-def _is_utf8(sample: bytes) -> bool:
+def check_encoding(encoding: str | None) -> None:
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(sample)  # which lets the sample end inside a character
-    except UnicodeDecodeError:
-        return False
-    return True
+        "a".encode(encoding or "utf-8")
+    except LookupError:
+        raise InputError(
+            f"data.encoding is {encoding}, which Python doesn't know. Use a name such as cp1252."
+        ) from None
 
 
-def _refuse_damaged_utf8(path: Path, sample: bytes) -> None:
-    valid = sample.decode(errors="ignore")
-    if sum(not character.isascii() for character in valid) > (strays := len(sample) - len(valid.encode())):
-        raise InputError(f"{path} is UTF-8 but for {strays} bytes that aren't. Fix them, and save it as UTF-8.")
+def text_pieces(path: Path, encoding: str | None = None, advice: str = _NAME_THE_ENCODING) -> Iterator[str]:
+    """The text a piece at a time, with \\n for every line ending."""
+    codec = codecs.lookup(encoding or "utf-8")
+    decoder = webencodings.IncrementalDecoder(webencodings.Encoding(codec.name, codec), errors="strict")
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    line = 1
+    with open_bytes(path) as stream:
+        while True:
+            chunk = stream.read(_BYTES_AT_ONCE)
+            try:
+                piece = newlines.decode(chunk, final=not chunk)
+            except UnicodeError as error:
+                if isinstance(error, UnicodeDecodeError):
+                    line += error.object.count(b"\n", 0, error.start)
+                raise InputError(f"Line {line} of {path} isn't {encoding or 'UTF-8'} text. {advice}") from None
+            if "\0" in piece:  # valid in UTF-8, but what UTF-16 and binary files look like
+                line += piece.count("\n", 0, piece.index("\0"))
+                raise InputError(f"Line {line} of {path} has a zero byte, so it isn't plain text. {advice}")
+            line += piece.count("\n")
+            yield piece
+            if not chunk:
+                return
+
+
+def text_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Each line with its ending."""
+    begun: list[str] = []
+    for piece in text_pieces(path, encoding):
+        for part in io.StringIO(piece):
+            begun.append(part)
+            if part.endswith("\n"):
+                yield "".join(begun)
+                begun = []
+        if sum(map(len, begun)) > LONGEST_LINE:
+            raise InputError(f"{path} has a line of over {LONGEST_LINE:,} characters. Write a row to a line.")
+    if begun:
+        yield "".join(begun)

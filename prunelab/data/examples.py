@@ -1,6 +1,7 @@
 """Splits of separate examples, whatever they hold."""
 
 import hashlib
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,14 +17,16 @@ from torch.utils.data import Dataset, Subset
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.data.classes import label_name
-from prunelab.data.contents import Contents, SplitData, sampling_generator
+from prunelab.data.contents import Contents, SplitData, sampling_generator, spread_sample
 from prunelab.data.hub import Name, is_streamed, load_splits
+from prunelab.data.overlap import check_share
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.sources import Source, streamed_rows
-from prunelab.data.splits import HELD_OUT, choose_sources
+from prunelab.data.splits import HELD_OUT, KEPT_APART, choose_sources
 
 _CUT_SHARE = 0.05
 _MOST_CUT = 5000
+_LEAST_TO_CUT = 20  # rows, for one example in each held-out split
 _LEAST_STREAMED = 2000  # examples to calibrate on, and to cut held-out splits from
 
 
@@ -31,13 +34,16 @@ _LEAST_STREAMED = 2000  # examples to calibrate on, and to cut held-out splits f
 class Examples(Source):
     """`fingerprints` yields, for each example, bytes that tell its input from any other.
 
-    `starts` has each file's name under the index of its first example.
+    `starts` has each file's name under the index of its first example. Where examples with one fingerprint may still
+    be different ones, `identities` tells those apart.
     """
 
     inputs: Any
     labels: Sequence[Any]
     fingerprints: Callable[[], Iterable[bytes]]
     starts: Mapping[int, str]
+
+    identities: Callable[[], Iterable[bytes]] | None = None
 
     noun = "examples"
 
@@ -48,12 +54,14 @@ class Examples(Source):
 
     @cached_property
     def hashes(self) -> list[bytes]:
-        return [hashlib.sha256(fingerprint).digest() for fingerprint in self.fingerprints()]
+        """Equal for examples that are the same one, whatever their labels."""
+        return _hashed((self.identities or self.fingerprints)())
 
     @cached_property
     def digest(self) -> str:
         labels = "\n".join(str(label).strip() for label in self.labels)
-        return hashlib.sha256(b"".join(self.hashes) + labels.encode()).hexdigest()
+        inputs = _hashed(self.fingerprints()) if self.identities else self.hashes
+        return hashlib.sha256(b"".join(inputs) + labels.encode()).hexdigest()
 
     def overlaps(self, other: Source) -> bool:
         return isinstance(other, Examples) and not set(self.hashes).isdisjoint(other.hashes)
@@ -68,6 +76,9 @@ class Selection(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def hashes(self) -> list[bytes]:
+        return [self.examples.hashes[row] for row in self.rows]
+
     def __getitem__(self, index: int) -> Any:
         row = int(self.rows[index])
         if self.classes is None:
@@ -81,6 +92,9 @@ class Itemised(Contents):
     def __init__(self, data: SplitData) -> None:
         super().__init__(data)
         self._subset_used = False
+        self._calibrated: set[bytes] = set()
+        self._truncated: dict[str, int] = {}
+        self.window = getattr(data, "sequence_length", None)
 
     @abstractmethod
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
@@ -119,54 +133,108 @@ class Itemised(Contents):
 
     def prepare_for(self, model: nn.Module, show_progress: bool) -> None:
         self.adapt_to(model)
-        if not self.splits:
-            self.divide(None)
+        self.divide(None)
 
     def divide(self, classes: Mapping[str, int] | None) -> None:
         self.splits = {
             split: Selection(examples, np.arange(len(examples.labels)), classes)
             for split, examples in self.sources.items()
         }
+        replay = self.splits.get("replay")
+        if replay is not None and self.version > 1:  # less what its own run may have held out
+            _leave_out(replay, {replay.examples.hashes[row] for cut in self._cuts(replay, "replay") for row in cut})
+        given = [split for split in HELD_OUT if split in self.splits]
+        self._keep_apart(given)
         self._cut_missing()
-        self._note_leaks()
+        self._keep_apart([split for split in HELD_OUT if split not in given])
 
     def dataset(self, split: str) -> Dataset[Any]:
         return self.split(split)
 
     def calibration_set(self, count: int) -> Dataset[Any]:
         split = "calibration" if "calibration" in self.splits else "train"
+        selection = self.split(split)
         if self.sampling == "spaced":
-            return Subset(self.dataset(split), self.spaced_indices(split, count))
-        return Subset(self.dataset(split), sampling_generator().permutation(len(self.split(split)))[:count].tolist())
+            indices = self.spaced_indices(split, count)
+        else:
+            indices = sampling_generator().permutation(len(selection))[:count].tolist()
+        self._calibrated.update(selection.examples.hashes[row] for row in selection.rows[indices])
+        return Subset(selection, indices)
+
+    def scored_indices(self, split: str) -> list[int]:
+        hashes = self.split(split).hashes()
+        if self.version == 1:
+            return list(range(len(hashes))[: self.max_samples])
+        unused = [index for index, each in enumerate(hashes) if each not in self._calibrated]
+        return [unused[place] for place in spread_sample(len(unused), self.max_samples)]
+
+    def calibration_is_trained_on(self) -> bool:
+        return not self.calibrates_apart()
 
     def spaced_indices(self, split: str, count: int) -> list[int]:
         size = len(self.split(split))
         return np.linspace(0, size - 1, min(count, size)).astype(int).tolist()
 
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"examples": {split: len(selection) for split, selection in self.splits.items()}}
+        sizes = {split: len(selection) for split, selection in self.splits.items()}
+        return super().protocol() | {"examples": sizes, "truncated_examples": sum(self._truncated.values())}
+
+    def count_truncated(self, lengths: Sequence[int], limit: int | None, what: str) -> None:
+        """Of examples that have that many tokens."""
+        self.window = limit if max(lengths) > (limit or math.inf) else max(*lengths, self.window or 0)
+        cut = [length for length in lengths if limit is not None and length > limit]
+        self._truncated[what] = len(cut)
+        if limit is not None and cut:
+            note(
+                f"{len(cut):,} of {len(lengths):,} {what} are longer than {limit:,} tokens, and lose their ends: "
+                f"{sum(cut) - limit * len(cut):,} tokens in all. The longest has {max(cut):,}"
+            )
 
     def _cut_missing(self) -> None:
-        """At random, since files are often sorted by class, but the same for every seed of a run."""
-        if (train := self.splits.get("train")) is None:
+        train = self.splits.get("train")
+        if train is None:
             return
-        # A stream's cut mustn't depend on how far it was read.
-        pool = min(len(train), _LEAST_STREAMED) if is_streamed(self.names["train"]) else len(train)
-        order = np.random.RandomState(0).permutation(pool)
-        size = min(int(_CUT_SHARE * len(order)), _MOST_CUT)
-        for split in HELD_OUT:
-            if split not in self.splits:
-                if not size:
-                    raise InputError(f"data.train has too few examples to cut a {split} split from. Set data.{split}.")
-                self.splits[split], order = Selection(train.examples, order[:size], train.classes), order[size:]
-        train.rows = np.concatenate([np.sort(order), train.rows[pool:]])
-
-    def _note_leaks(self) -> None:
-        hashes = {split: [part.examples.hashes[row] for row in part.rows] for split, part in self.splits.items()}
-        for split in ("train", "calibration", "replay"):
-            seen = set(hashes.get(split, ()))
-            if count := sum(each in seen for each in hashes.get("test", ())):
-                note(
-                    f"{count} of the {len(hashes['test'])} test examples also occur in the {split} data, so the test "
-                    "figures may be too good"
+        missing = [split for split in HELD_OUT if split not in self.splits]
+        for split, rows in zip(missing, self._cuts(train, "train"), strict=False):
+            if not len(rows):
+                raise InputError(
+                    f"data.train has too few different examples to cut a {split} split from. Set data.{split}."
                 )
+            self.splits[split] = Selection(train.examples, rows, train.classes)
+            train.rows = np.setdiff1d(train.rows, rows)
+
+    def _cuts(self, whole: Selection, split: str) -> list[np.ndarray]:
+        """The rows for two held-out splits: at random, since files are often sorted, but the same for every seed."""
+        # A stream's cut mustn't depend on how far it was read.
+        pool = whole.rows[:_LEAST_STREAMED] if is_streamed(self.names[split]) else whole.rows
+        order = pool[np.random.RandomState(0).permutation(len(pool))]
+        if self.version > 1:
+            order = np.array(list({whole.examples.hashes[row]: row for row in order}.values()), int)
+        size = min(max(int(_CUT_SHARE * len(order)), len(pool) >= _LEAST_TO_CUT), _MOST_CUT, (len(order) - 1) // 2)
+        return [order[:size], order[size : 2 * size]]
+
+    def _keep_apart(self, held_splits: list[str]) -> None:
+        """Leave those held-out splits' examples out of the others."""
+        for held, other in KEPT_APART:
+            if self.version == 1 or held not in held_splits or not {held, other} <= self.splits.keys():
+                continue
+            held_out, before = self.splits[held].hashes(), self.splits[other].hashes()
+            count = _leave_out(self.splits[other], set(held_out))
+            if count and held in self.sources:
+                seen = set(before)
+                check_share(sum(each in seen for each in held_out) / len(held_out), other, held)
+            if count == len(before):
+                raise InputError(f"Every example of data.{other} is also in the {held} split. Give other examples.")
+            if count:
+                note(f"{count:,} {other} examples were left out, as they also occur in the {held} split")
+
+
+def _leave_out(selection: Selection, hashes: set[bytes]) -> int:
+    """Returns how many went."""
+    going = np.array([each in hashes for each in selection.hashes()], bool)
+    selection.rows = selection.rows[~going]
+    return int(going.sum())
+
+
+def _hashed(fingerprints: Iterable[bytes]) -> list[bytes]:
+    return [hashlib.sha256(fingerprint).digest() for fingerprint in fingerprints]

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from prunelab.core.errors import InputError
-from prunelab.core.files import files_in
+from prunelab.core.files import input_files
 from prunelab.core.notes import note
 from prunelab.data.decoding import open_bytes
 from prunelab.data.examples import Examples
@@ -45,11 +45,12 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _class_folders(key: str, root: Path) -> Examples:
-    found = [(file, folder.name) for folder in _subfolders(root) for file in files_in(folder)]
+    present, classes = input_files(root), {folder.name for folder in _subfolders(root)}
+    found = [(file, file.relative_to(root).parts[0]) for file in present if file.relative_to(root).parts[0] in classes]
     images = [(file, label) for file, label in found if file.suffix.lower() in _KINDS]
     if not images:
         raise InputError(f"{key} is the folder {root}, which has no images in a folder for each class (cat/1.png).")
-    if strays := sorted(set(files_in(root)) - {file for file, _ in images}):
+    if strays := sorted(set(present) - {file for file, _ in images}):
         note(f"Skipped {len(strays)} files in {root} that aren't images in a class's folder, such as {strays[0]}.")
     if len({label for _, label in images}) == 1 and _subfolders(root / images[0][1]):
         raise InputError(

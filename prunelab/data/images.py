@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least, check_choice
 from prunelab.core.notes import note
+from prunelab.data.columns import find_column
 from prunelab.data.contents import SplitData, config_of
 from prunelab.data.examples import Examples
 from prunelab.data.hub import Name
@@ -20,7 +21,6 @@ from prunelab.data.image_files import image_splits
 from prunelab.data.labelled import Labelled
 from prunelab.data.pictures import Survey, as_seen, opened, stored_bytes, survey
 from prunelab.data.protocol import RunProtocol
-from prunelab.data.readers import find_column
 from prunelab.data.sources import local_path
 
 Augmentation = Literal["crop", "flip"]
@@ -41,6 +41,8 @@ class ImageData(SplitData):
         image_column: In a data set.
         label_column: In a data set.
         augment: In training: crop shifts each image by up to an eighth of its side, and flip mirrors half of them.
+        image_depth: The bits that grey images of more than 8 use. By default, as in the run that made the model, or
+            else the fewest that hold the data's highest value.
     """
 
     batch_size: int = 64
@@ -48,10 +50,13 @@ class ImageData(SplitData):
     image_column: str = "image"
     label_column: str = "label"
     augment: list[Augmentation] | None = None
+    image_depth: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_at_least("data.image_size", self.image_size, 1)
+        if self.image_depth is not None and not 8 <= self.image_depth <= 32:
+            raise InputError(f"data.image_depth is {self.image_depth}, but it must be from 8 to 32.")
         for each in self.augment or ():
             check_choice("data.augment", each, Augmentation)
         self.contents = _Images(self)
@@ -65,7 +70,7 @@ class _Images(Labelled):
         self.image_column, self.size = data.image_column, data.image_size
         self.processor: Any = None
         self.augment = data.augment or []
-        self.mode = "RGB"
+        self.mode, self._depth = "RGB", data.image_depth
         self.dtype = torch.float32
 
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
@@ -87,6 +92,7 @@ class _Images(Labelled):
             raise InputError(f"data.image_size is {self.size}, but the model's processor sets the size. Leave it out.")
         if self.processor is None and config_of(model) is not None:
             note(_UNPROCESSED)
+        self._depth = self._depth or self._earlier.get("image_depth") or getattr(model, "image_depth", None)
         self.dtype = next(model.parameters()).dtype
         first = opened(next(iter(self.sources.values())).inputs[0])
         usual = 1 if first.mode in _GREY_MODES else 3
@@ -101,7 +107,9 @@ class _Images(Labelled):
     @cached_property
     def _survey(self) -> Survey:
         inputs = (examples.inputs for examples in self.sources.values())
-        return survey(chain.from_iterable(each[:1] if isinstance(each, np.ndarray) else each for each in inputs))
+        return survey(
+            chain.from_iterable(each[:1] if isinstance(each, np.ndarray) else each for each in inputs), self._depth
+        )
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
         sources, labels = zip(*samples, strict=True)
@@ -129,8 +137,9 @@ class _Images(Labelled):
         return batch | {"pixel_values": pixels}
 
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"image_size": self.size}
+        protocol = super().protocol() | {"image_size": self.size}
+        return protocol if self._survey.depth is None else protocol | {"image_depth": self._survey.depth}
 
     def _image(self, source: Any) -> Image.Image:
-        image = as_seen(opened(source), self._survey.shift).convert(self.mode)
+        image = as_seen(opened(source), self._survey.depth).convert(self.mode)
         return image if self.size is None else ImageOps.fit(image, (self.size, self.size))

@@ -9,12 +9,14 @@ from torch import nn
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.data.classes import StrayLabelError, class_names, class_numbers, label_name, number_classes
+from prunelab.data.columns import find_column
 from prunelab.data.contents import SplitData, fit_head, needs_labels
 from prunelab.data.examples import Itemised
-from prunelab.data.hub import Name
+from prunelab.data.hub import Name, is_streamed
 from prunelab.data.protocol import RunProtocol
-from prunelab.data.readers import find_column
 from prunelab.models.heads import Head
+
+_SURELY_MIXED = 8  # examples, unless they are sorted
 
 
 class Labelled(Itemised):
@@ -37,8 +39,13 @@ class Labelled(Itemised):
             if all(label == -1 for label in labels):
                 advice = f". To test on another, set data.test to {{path: {name}, split: validation}}."
                 note(f"The {split} split of {name} has no labels, so it isn't used" + advice * (not self.names["test"]))
-            else:
-                yield split, rows, labels
+                continue
+            if is_streamed(name) and len(labels) >= _SURELY_MIXED and len(set(map(str, labels))) == 1:
+                raise InputError(
+                    f"{key} is a stream, of which only the start is read, and all {len(labels):,} examples there have "
+                    f"the label {labels[0]!r:.40}. It seems to be sorted, so set streaming to false."
+                )
+            yield split, rows, labels
 
     def follow(self, protocol: RunProtocol) -> None:
         super().follow(protocol)
@@ -71,8 +78,7 @@ class Labelled(Itemised):
             by_pandas = not stray.label and any(str(name) == "csv" for name in self.names.values())
             hint = " load_dataset reads None and NA as missing, unless given keep_default_na: false." * by_pandas
             raise InputError(f"{next(places, 'The data')} has {stray}{hint}") from None
-        if classes == self._classes:
-            return
+
         self._classes = classes
         self.divide(classes)
 

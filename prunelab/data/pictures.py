@@ -20,14 +20,14 @@ _USUAL_DEPTHS = (8, 10, 12, 16, 24, 32)
 
 @dataclass(frozen=True)
 class Survey:
-    """`shift` is how many bits the images of more than 8 have to lose."""
+    """`depth` is that of the images of more than 8 bits, if there are any."""
 
     sizes: list[tuple[int, int]]
-    shift: int
+    depth: int | None
 
 
-def survey(sources: Iterable[Stored]) -> Survey:
-    """Decode every image, so that none can fail in the middle of training."""
+def survey(sources: Iterable[Stored], depth: int | None) -> Survey:
+    """Decode every image, so that none can fail in the middle of training. Without a `depth`, their values give it."""
     sizes: dict[tuple[int, int], None] = {}
     peaks, black = {}, []
     for source in sources:
@@ -41,19 +41,26 @@ def survey(sources: Iterable[Stored]) -> Survey:
             peaks[_name(source)] = int(values.max())
         elif image.getbbox(alpha_only=False) is None and not isinstance(source, np.ndarray):
             black.append(_name(source))
-    highest = max(peaks.values(), default=2**16 - 1)
-    depth = next(depth for depth in _USUAL_DEPTHS if highest < 2**depth)
-    black += [name for name, peak in peaks.items() if not peak >> (depth - 8)]
+    highest = max(peaks.values(), default=0)
+    if peaks and depth is None:
+        depth = next(depth for depth in _USUAL_DEPTHS if highest < 2**depth)
+        if depth != 16:
+            note(f"The images of more than 8 bits go up to {highest}, so they were read as {depth}-bit ones")
+    if depth is not None:
+        if highest >= 2**depth:
+            raise InputError(
+                f"{max(peaks, key=peaks.__getitem__)} goes up to {highest}, but this model's images have {depth} bits. "
+                "Scale it to those, or set data.image_depth."
+            )
+        black += [name for name, peak in peaks.items() if not peak >> (depth - 8)]
     if black:
         note(f"{len(black)} images are all black in 8 bits, such as {black[0]}")
-    if depth != 16:
-        note(f"The images of more than 8 bits go up to {highest}, so they were read as {depth}-bit ones")
-    return Survey(list(sizes), depth - 8)
+    return Survey(list(sizes), depth)
 
 
-def as_seen(image: Image.Image, shift: int) -> Image.Image:
+def as_seen(image: Image.Image, depth: int | None) -> Image.Image:
     if image.mode.startswith("I"):  # converting would clip, not scale
-        return Image.fromarray((np.asarray(image) >> shift).astype(np.uint8))
+        return Image.fromarray((np.asarray(image) >> ((depth or 16) - 8)).astype(np.uint8))
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")

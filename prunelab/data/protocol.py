@@ -2,9 +2,14 @@
 
 from typing import Any, TypedDict
 
+# Of the rules by which data is read, divided and sampled. A run keeps those that it began with.
+DATA_VERSION = 2
+
 
 class RunProtocol(TypedDict, total=False):
+    data_version: int
     cut_from_train: list[str]
+    calibration_counts: list[int]
     calibration_sampling: str
     calibration: dict[str, Any]
     training_samples: int | None
@@ -14,11 +19,14 @@ class RunProtocol(TypedDict, total=False):
     model_revision: str | None
     dtype: str
     tokenizer: str
-    window: int
+    window: int | None
     stride: int
     bos: bool
     drop_last_window: bool
     tokens: dict[str, int]
     examples: dict[str, int]
     classes: dict[str, int]
+    truncated_examples: int
     image_size: int | None
+    image_depth: int
+    tasks: dict[str, dict[str, Any]]

@@ -2,10 +2,9 @@
 
 import csv
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice, repeat
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,74 +13,73 @@ from pyarrow import parquet
 
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
-from prunelab.data.decoding import file_kind, open_text
+from prunelab.data.columns import USE_CHAT, find_column, has_column, is_chat
+from prunelab.data.csv_files import csv_rows
+from prunelab.data.decoding import file_kind, text_lines, text_pieces
 
 SEPARATOR = "\n\n"  # between rows and between files, as in the usual WikiText protocol
 TEXT_KINDS = {".txt", ".text", ".raw", ".tokens", ".md", ".rst"}
 TABLE_KINDS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
-CHAT_SHAPES: tuple[tuple[str, ...], ...] = (
-    ("messages",),
-    ("conversations",),
-    ("prompt", "completion"),
-    ("instruction", "output"),
-)
-CHAT_SHAPES += (("prompt", "response"), ("instruction", "response"), ("question", "answer"))
-_USE_CHAT = "These rows are conversations or instructions: use --data=ChatData, which reads them whole."
-_QUOTED = re.compile(r'"([^"]|"")*"')
-_HEADER_SEARCH_LINES = 20
-_LONGEST_CELL = 2**31 - 1
+LONGEST_EXAMPLE = 5_000_000  # characters: over a million tokens. A tokenizer takes a gigabyte for as many.
+DEEPEST_ROW = 64
 
 
-def read_file(path: Path, column: str) -> Iterator[str]:
+def read_file(path: Path, column: str, encoding: str | None = None) -> Iterator[str]:
     """The file's text in pieces, so that a large one never has to fit in memory."""
     if file_kind(path) in TABLE_KINDS:
-        yield from joined(read_rows(path, column))
+        yield from joined(read_rows(path, column, encoding))
         return
-    with reading(path), open_text(path) as text:
-        while piece := text.read(2**20):
-            yield piece
+    with reading(path):
+        yield from text_pieces(path, encoding)
 
 
-def read_rows(path: Path, column: str) -> Iterator[str]:
-    cells = (row[find_column(column, list(row), str(path))] for row in read_table(path, column))
+def read_rows(path: Path, column: str, encoding: str | None) -> Iterator[str]:
+    rows = located_rows(path, [column], "text_column", encoding)
+    cells = (row[find_column(column, list(row), where)] for where, row in rows)
     return texts_in(cells, str(path), column)
 
 
-def read_table(path: Path, column: str, key: str = "text_column") -> Iterator[dict[str, Any]]:
-    """The rows of a table that has `column`, which `data.<key>` names."""
+def located_rows(
+    path: Path, columns: Sequence[str], key: str, encoding: str | None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row of a table, after where it is.
+
+    A CSV file's header is the first line with one of `columns`. `data.<key>` is the setting that names another.
+    """
     kind = file_kind(path)
     if kind not in TABLE_KINDS:
         raise InputError(f"{path} isn't a table. Its name must end in one of {', '.join(sorted(TABLE_KINDS))}.")
     with reading(path):
         if kind == ".parquet":
-            yield from _parquet_rows(path, column, key)
+            yield from numbered(_parquet_rows(path), str(path))
         elif kind in (".csv", ".tsv"):
-            yield from _csv_rows(path, column, key)
+            yield from numbered(csv_rows(path, columns, key, encoding), str(path))
         else:
-            for where, row in _json_rows(path):
-                if not isinstance(row, dict):
-                    raise InputError(f'{where} is not a JSON object. Write each row as {{"{column}": "..."}}.')
-                find_column(column, list(row), where, key)
-                yield row
-
-
-def located_rows(path: Path, columns: Sequence[str], key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row of a table, after where it is. A CSV file's header is the first line with one of `columns`."""
-    if (kind := file_kind(path)) not in TABLE_KINDS:
-        raise InputError(f"{path} isn't a table. Its name must end in one of {', '.join(sorted(TABLE_KINDS))}.")
-    with reading(path):
-        if kind == ".parquet":
-            yield from numbered(_parquet_rows(path, None, key), str(path))
-        elif kind in (".csv", ".tsv"):
-            with open_text(path) as text:
-                cells = re.split(r'[,;|"\t\n]', "".join(islice(text, _HEADER_SEARCH_LINES)))
-            column = next((column for cell in cells for column in columns if _same_name(cell, column)), columns[0])
-            yield from numbered(_csv_rows(path, column, key), str(path))
-        else:
-            for where, row in _json_rows(path):
+            for where, row in _json_rows(path, encoding):
                 if not isinstance(row, dict):
                     raise InputError(f'{where} is not a JSON object. Write each row as {{"{columns[0]}": ...}}.')
                 yield where, row
+
+
+def check_example(row: Any, where: str) -> None:
+    """Refuse a row that is too long to tokenise whole, or too deep to pass to a template."""
+    level, characters = [row], 0
+    for _ in range(DEEPEST_ROW + 1):
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        holders = (
+            value.values() if isinstance(value, Mapping) else value
+            for value in level
+            if isinstance(value, Mapping | list | tuple)
+        )
+        level = list(chain.from_iterable(holders))
+        if not level:
+            break
+    else:
+        raise InputError(f"{where} is nested more than {DEEPEST_ROW} deep. Fix it, or remove it.")
+    if characters > LONGEST_EXAMPLE:
+        raise InputError(
+            f"{where} has {characters:,} characters, and an example may have {LONGEST_EXAMPLE:,}. Split it."
+        )
 
 
 def numbered(rows: Iterable[Any], where: str) -> Iterator[tuple[str, Any]]:
@@ -96,10 +94,6 @@ def text_in(row: Mapping[str, Any], column: str, where: str, key: str) -> str:
     if not isinstance(cell := row[find_column(column, list(row), where, key)], str):
         raise InputError(f"{where} has {cell!r:.40} for {column}, which isn't text. Fix it, or remove it.")
     return cell.replace("\r\n", "\n").encode(errors="replace").decode()
-
-
-def is_chat(columns: Sequence[str]) -> bool:
-    return any(all(has_column(name, columns) for name in shape) for shape in CHAT_SHAPES)
 
 
 @contextmanager
@@ -120,7 +114,7 @@ def texts_in(cells: Iterable[Any], where: str, column: str) -> Iterator[str]:
         if cell is None:
             nulls += 1
         elif not isinstance(cell, str):
-            advice = _USE_CHAT if is_chat([column]) else "Set data.text_column."
+            advice = USE_CHAT if is_chat([column]) else "Set data.text_column."
             raise InputError(f"In row {number} of {where}, {column!r} is {cell!r:.40}, not text. {advice}")
         else:
             yield cell.replace("\r\n", "\n")
@@ -128,107 +122,31 @@ def texts_in(cells: Iterable[Any], where: str, column: str) -> Iterator[str]:
         note(f"Skipped {nulls} rows of {where} whose {column!r} is null.")
 
 
-def find_column(column: str, present: Sequence[str], where: str, key: str = "text_column") -> str:
-    """The column's name as the table spells it."""
-    if present.count(column) == 1:
-        return column
-    if len(alike := [name for name in present if _same_name(name, column)]) == 1:
-        return alike[0]
-    if alike:
-        raise InputError(f"{where} has {len(alike)} columns called {column!r}. Rename all but the one to use.")
-    if key == "label_column" and len(present) == 1:
-        raise InputError(f"{where} has no column {column!r}, but only {present[0]}. For unlabelled text, use TextData.")
-    if key == "text_column" and is_chat(present):
-        raise InputError(
-            f"{where} has no column {column!r}. {_USE_CHAT} "
-            f"For one column alone, set data.text_column to one of: {', '.join(present):.200}."
-        )
-    raise InputError(
-        f"{where} has no column {column!r}. Set data.{key} to one of: {', '.join(map(str, present)):.200}."
-    )
-
-
-def has_column(column: str, present: Sequence[str]) -> bool:
-    return any(_same_name(name, column) for name in present)
-
-
-def _same_name(name: str, column: str) -> bool:
-    return name.strip().casefold() == column.casefold()
-
-
-def _parquet_rows(path: Path, column: str | None, key: str) -> Iterator[dict[str, Any]]:
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     with parquet.ParquetFile(path) as table:
-        if column:
-            find_column(column, table.schema_arrow.names, str(path), key)
         for batch in table.iter_batches(batch_size=1024):
             yield from batch.to_pylist()
 
 
-def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as text:
-        for number, line in enumerate(text, start=1):
-            try:
-                if file_kind(path) == ".json" and line.lstrip().startswith("["):
-                    rows = json.loads(line + text.read())
-                    yield from ((f"Item {index} of {path}", row) for index, row in enumerate(rows, start=1))
-                elif line.strip():
-                    yield f"Line {number} of {path}", json.loads(line)
-            except json.JSONDecodeError as error:
-                if line.strip() == "{":
-                    raise InputError(
-                        f"{path} is one JSON object, but it must be a list of rows, or a row to a line."
-                    ) from error
-                faulty = number + error.doc[: error.pos].rstrip().count("\n")
-                raise InputError(f"Line {faulty} of {path} isn't valid JSON: {error.msg}.") from error
-
-
-def _csv_rows(path: Path, column: str, key: str) -> Iterator[dict[str, str]]:
-    csv.field_size_limit(_LONGEST_CELL)
-    with open_text(path) as text:
-        top = list(islice(text, _HEADER_SEARCH_LINES))
-        skipped, delimiter = _find_header(top, column, path, key)
-        bare = delimiter == "\t" and _has_bare_quotes(path, skipped)
-        options: dict[str, Any] = {"quoting": csv.QUOTE_NONE} if bare else {"strict": True}
-        options["skipinitialspace"] = f'{delimiter} "' in top[skipped]  # "text", "label"
-        rows = csv.reader(chain(top[skipped:], text), delimiter=delimiter, **options)
-        header = next(rows)
-        # Equal names would fall together in a row's dict, and find_column has to see them all.
-        header = [name + " " * (place + 1) * (header.count(name) > 1) for place, name in enumerate(header)]
-        index = header.index(find_column(column, header, str(path), key))
-        for row in rows:
-            if not any(cell.strip() for cell in row):
-                continue
-            if len(row) <= index or any(row[len(header) :]):
+def _json_rows(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    lines = text_lines(path, encoding)
+    for number, line in enumerate(lines, start=1):
+        try:
+            if file_kind(path) == ".json" and line.lstrip().startswith("["):
+                rows = json.loads(line + "".join(lines))
+                yield from ((f"Item {index} of {path}", row) for index, row in enumerate(rows, start=1))
+            elif line.strip():
+                yield f"Line {number} of {path}", json.loads(line)
+        except json.JSONDecodeError as error:
+            if line.strip() == "{":
                 raise InputError(
-                    f"Line {skipped + rows.line_num} of {path} has {len(row)} cells, but the header has {len(header)}. "
-                    f"Put quotes around text that contains {delimiter!r}."
-                )
-            yield dict(zip(header, chain(row, repeat("")), strict=False))
-
-
-def _has_bare_quotes(path: Path, skipped: int) -> bool:
-    """Whether tab-separated text is a row to a line with quotes as ordinary characters, as in the GLUE files."""
-    with open_text(path) as text:
-        rows = (line.rstrip("\n").split("\t") for line in islice(text, skipped, None) if line.strip())
-        width, bare = len(next(rows)), False
-        for cells in rows:
-            if len(cells) != width:
-                return False
-            bare = bare or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
-    return bare and width > 1
-
-
-def _find_header(lines: list[str], column: str, path: Path, key: str) -> tuple[int, str]:
-    """How many lines stand above the header, and the delimiter that shows the column in it."""
-    delimiters = "\t,;|" if file_kind(path) == ".tsv" else ",;\t|"
-    for number, line in enumerate(lines):
-        for delimiter in delimiters:
-            if has_column(column, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
-                if any(above.strip() for above in lines[:number]):
-                    note(f"Skipped {number} lines above the header of {path}.")
-                return number, delimiter
-    first = next((line.strip() for line in lines if line.strip()), "")
-    if key == "label_column" and not set(first) & set(delimiters):
-        raise InputError(f"{path} has no column {column!r}, but only {first:.200}. For unlabelled text, use TextData.")
-    advice = f"Set data.{key}." if key else "Name its columns prompt and completion."
-    raise InputError(f"{path} has no column {column!r}; it starts with {first!r:.200}. {advice}")
+                    f"{path} is one JSON object, but it must be a list of rows, or a row to a line."
+                ) from error
+            faulty = number + error.doc[: error.pos].rstrip().count("\n")
+            raise InputError(f"Line {faulty} of {path} isn't valid JSON: {error.msg}.") from error
+        except RecursionError:
+            raise InputError(f"Line {number} of {path} is nested more than {DEEPEST_ROW} deep. Fix it.") from None
+        except InputError:
+            raise
+        except ValueError as error:  # a number with thousands of digits
+            raise InputError(f"Line {number} of {path} can't be read: {str(error).partition(';')[0]}.") from None

@@ -1,7 +1,7 @@
 """Examples that are each a row of a table or of a data set."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from prunelab.core.notes import note
 from prunelab.data.contents import SplitData
 from prunelab.data.examples import Examples, Itemised
 from prunelab.data.hub import Name
 from prunelab.data.protocol import RunProtocol
-from prunelab.data.readers import located_rows, numbered
-from prunelab.data.sources import files_by_split
+from prunelab.data.readers import check_example, located_rows, numbered
 
 Located = Iterable[tuple[str, Mapping[str, Any]]]
 
@@ -42,11 +40,10 @@ class Rows(Itemised):
     def fingerprint(self, example: tuple[Any, Any]) -> bytes:
         return repr(example[0]).encode()
 
-    def files(self, key: str, name: Name) -> dict[str, list[Path]] | None:
-        return files_by_split(key, name)
+    identity: Callable[[tuple[Any, Any]], bytes] | None = None  # where the fingerprint leaves out part of the input
 
     def rows_of_file(self, path: Path) -> Located:
-        return located_rows(path, self._columns, self._key)
+        return located_rows(path, self._columns, self._key, self.encoding)
 
     def rows_of_dataset(self, rows: Any, name: str) -> Located:
         return numbered(rows, name)
@@ -64,21 +61,14 @@ class Rows(Itemised):
         parsed = []
         for folder, rows in tables:
             for where, row in rows:
+                check_example(row, where)
                 parsed.append(self.parse(row, where, folder))
                 self.places.setdefault(parsed[-1], where)
-        return Examples(
-            parsed, [wanted for _, wanted in parsed], partial(map, self.fingerprint, parsed), {0: "the data"}
-        )
+        labels, identities = [wanted for _, wanted in parsed], self.identity and partial(map, self.identity, parsed)
+        return Examples(parsed, labels, partial(map, self.fingerprint, parsed), {0: "the data"}, identities)
 
     def all_examples(self) -> list[Any]:
         return list(dict.fromkeys(chain.from_iterable(examples.inputs for examples in self.sources.values())))
-
-    def note_cut(self, lengths: Sequence[int], limit: int, what: str, key: str) -> None:
-        if cut := [length for length in lengths if length > limit]:
-            note(
-                f"{len(cut):,} of {len(lengths):,} {what} are longer than data.{key}, {limit}, and lose their ends: "
-                f"{sum(cut) - limit * len(cut):,} tokens in all. The longest has {max(cut):,}"
-            )
 
     def protocol(self) -> RunProtocol:
         return super().protocol() | {"tokenizer": self.tokenizer.name_or_path}
@@ -91,3 +81,8 @@ def padded(rows: Iterable[Sequence[int]], value: int) -> Tensor:
 def token_batch(rows: Sequence[Sequence[int]], tokenizer: Any, prefix: str = "") -> dict[str, Tensor]:
     mask = padded(([1] * len(row) for row in rows), 0)
     return {f"{prefix}input_ids": padded(rows, tokenizer.pad_token_id or 0), f"{prefix}attention_mask": mask}
+
+
+def truncation(limit: int | None) -> dict[str, Any]:
+    """A tokenizer's arguments."""
+    return {"truncation": limit is not None, "max_length": limit}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from prunelab.data.overlap import Passages
 from prunelab.data.sources import Stream, TextSource
 from prunelab.data.tokens import encode
 
@@ -48,12 +49,21 @@ def long_documents(
 
 
 def draw(
-    documents: list[np.ndarray], length: int, count: int, generator: np.random.Generator, held_out: bytes = b""
+    documents: list[np.ndarray],
+    length: int,
+    count: int,
+    generator: np.random.Generator,
+    held_out: bytes = b"",
+    avoided: Passages | None = None,
 ) -> list[np.ndarray]:
-    """A window from each document in a random order, and round again. None of them ends in the `held_out` tokens."""
+    """A window from each document in a random order, and round again.
+
+    None of them ends in the `held_out` tokens, or has an `avoided` passage.
+    """
     order = islice(cycle(generator.permutation(len(documents))), _TRIES * count)
     places = ((documents[index], generator.integers(max(0, len(documents[index]) - length) + 1)) for index in order)
     windows = (document[start : start + length] for document, start in places)
+    windows = (each for each in windows if avoided is None or not avoided.spans_in(each))
     # The very last token may be another when the document is tokenised with those after it.
     return list(
         islice((each for each in windows if not held_out or each[-_PROBE - 1 : -1].tobytes() not in held_out), count)

@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least
-from prunelab.data.contents import SplitData, config_of, tokenizer_of
+from prunelab.data.contents import SplitData, config_of, longest_example, tokenizer_of
+from prunelab.data.protocol import RunProtocol
 from prunelab.data.readers import text_in
-from prunelab.data.rows import Rows, padded, token_batch
+from prunelab.data.rows import Rows, padded, token_batch, truncation
 from prunelab.data.windows import IGNORED
+from prunelab.models.batches import REFERENCES
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -19,16 +21,21 @@ class Seq2SeqData(SplitData):
     """A source text and a target text in each row, for encoder-decoder models such as T5 and BART.
 
     Args:
-        sequence_length: The most tokens of a source that are used, and of a target.
+        sequence_length: The most tokens of a source that are used, and of a target. By default, all that the model
+            can take.
         source_column: A dot reaches into a nested row, as in translation.en.
         target_column: The same.
         prefix: Put before each source, such as T5's "translate English to German: ".
+        source_language: For a multilingual model such as NLLB, its code for it. By default, the tokenizer's src_lang.
+        target_language: The same. By default, the tokenizer's tgt_lang.
     """
 
-    sequence_length: int = 256
+    sequence_length: int | None = None
     source_column: str = "source"
     target_column: str = "target"
     prefix: str = ""
+    source_language: str | None = None
+    target_language: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,9 +44,13 @@ class Seq2SeqData(SplitData):
 
 
 class _Pairs(Rows):
+    only_tokens = False
+
     def __init__(self, data: Seq2SeqData) -> None:
         super().__init__(data, [data.source_column], "source_column")
-        self._length, self._prefix = data.sequence_length, data.prefix
+        self._length = self._limit = data.sequence_length
+        self.prefix = data.prefix
+        self._languages = {"source_language": data.source_language, "target_language": data.target_language}
         self._sides = {"source_column": data.source_column, "target_column": data.target_column}
 
     def parse(self, row: Mapping[str, Any], where: str, folder: Path | None) -> tuple[str, str]:
@@ -52,21 +63,46 @@ class _Pairs(Rows):
         self._config: Any = config_of(model)
         if not getattr(self._config, "is_encoder_decoder", False):
             raise InputError("Seq2SeqData is for encoder-decoder models, such as T5. For a chat model, use ChatData.")
-        if (tokenizer := tokenizer_of(model, self._length)) is not self.tokenizer:
+        tokenizer, self._limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        if tokenizer is not self.tokenizer:
+            self._set_languages(tokenizer)
             self.tokenizer = tokenizer
-            for what, rows in zip(
-                ("sources", "targets"), self._tokens(self.all_examples(), verbose=False), strict=True
-            ):
-                self.note_cut(list(map(len, rows)), self._length, what, "sequence_length")
+            sources, targets = self._tokens(self.all_examples(), verbose=False)
+            self.count_truncated(list(map(len, sources)), self._limit, "sources")
+            self.count_truncated(list(map(len, targets)), self._limit, "targets")
+
+    def _set_languages(self, tokenizer: Any) -> None:
+        is_multilingual = hasattr(tokenizer, "set_tgt_lang_special_tokens")
+        for key, attribute in (("source_language", "src_lang"), ("target_language", "tgt_lang")):
+            code = self._languages[key]
+            if not is_multilingual:
+                if code:
+                    raise InputError(f"data.{key} is {code}, but the model has no codes for languages. Leave it out.")
+                continue
+            code = code or getattr(tokenizer, attribute)
+            if not code:
+                raise InputError(f"The model writes several languages, so set data.{key} to its code for yours.")
+            if code not in (getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_vocab()):
+                raise InputError(f"data.{key} is {code}, which isn't among the model's codes for languages.")
+            setattr(tokenizer, attribute, code)
 
     def _tokens(self, pairs: list[Any], **options: Any) -> tuple[list[list[int]], list[list[int]]]:
-        sources, targets = [self._prefix + source for source, _ in pairs], [target for _, target in pairs]
+        sources, targets = [self.prefix + source for source, _ in pairs], [target for _, target in pairs]
         encoded = self.tokenizer(sources, text_target=targets, **options)
         return encoded["input_ids"], encoded["labels"]
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        sources, targets = self._tokens(samples, truncation=True, max_length=self._length)
+        sources, targets = self._tokens(samples, **truncation(self._limit))
         start = getattr(self._config, "decoder_start_token_id", None)  # mBART has none, and starts from the last token
         shifted = [[target[-1] if start is None else start, *target[:-1]] for target in targets]
         decoder = token_batch(shifted, self.tokenizer, "decoder_")
         return token_batch(sources, self.tokenizer) | decoder | {"labels": padded(targets, IGNORED)}
+
+    def collate_for_scoring(self, samples: list[Any]) -> dict[str, Tensor]:
+        """Tokens can't give a target back: they may be cut, normalised or unknown."""
+        if self.version == 1:
+            return self.collate(samples)
+        return self.collate(samples) | {REFERENCES: padded((list(target.encode()) for _, target in samples), IGNORED)}
+
+    def protocol(self) -> RunProtocol:
+        return super().protocol() | {"window": self._limit}

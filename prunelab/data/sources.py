@@ -3,7 +3,7 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from prunelab.core.errors import InputError, first_line, nearest
-from prunelab.core.files import digest, files_in
+from prunelab.core.files import digest, input_files
 from prunelab.core.notes import note
 from prunelab.core.progress import say
 from prunelab.data.decoding import file_kind
-from prunelab.data.hub import SPLIT_WORDS, UNSPLIT, Name, Request, is_streamed, load_splits, was_saved_to_disk
+from prunelab.data.hub import SPLIT_WORDS, UNSPLIT, Name, Request, was_saved_to_disk
 from prunelab.data.readers import (
     SEPARATOR,
     TABLE_KINDS,
@@ -78,17 +78,20 @@ class TextSource(Source):
 class Files(TextSource):
     paths: list[Path]
     column: str
+    encoding: str | None
 
     def pieces(self) -> Iterator[str]:
         for index, path in enumerate(self.paths):
             if index:
                 yield SEPARATOR
-            yield from read_file(path, self.column)
+            yield from read_file(path, self.column, self.encoding)
 
     def documents(self) -> Iterator[str]:
         for path in self.paths:
-            is_table = file_kind(path) in TABLE_KINDS
-            yield from read_rows(path, self.column) if is_table else ["".join(read_file(path, self.column))]
+            if file_kind(path) in TABLE_KINDS:
+                yield from read_rows(path, self.column, self.encoding)
+            else:
+                yield "".join(read_file(path, self.column, self.encoding))
 
     def overlaps(self, other: Source) -> bool:
         return super().overlaps(other) or (isinstance(other, Files) and self.without(other) is not self)
@@ -98,7 +101,7 @@ class Files(TextSource):
         sizes = {path.stat().st_size for path in others.paths}
         unwanted = {digest([path]) for path in others.paths}
         kept = [path for path in self.paths if path.stat().st_size not in sizes or digest([path]) not in unwanted]
-        return self if len(kept) == len(self.paths) else Files(kept, self.column)
+        return self if len(kept) == len(self.paths) else Files(kept, self.column, self.encoding)
 
 
 @dataclass(eq=False)
@@ -146,19 +149,12 @@ def streamed_rows(rows: Iterable[Any], name: str) -> Iterator[Any]:
         ) from error
 
 
-def open_text_splits(key: str, name: Name, subset: str | None, column: str) -> dict[str, TextSource]:
-    """The splits that a name offers. Text that isn't divided into splits comes under UNSPLIT."""
-    if (files := files_by_split(key, name)) is None:
-        kind = Stream if is_streamed(name) else DatasetSplit
-        return {split: kind(str(name), rows, column) for split, rows in load_splits(key, name, subset).items()}
-    return {split: Files(paths, column) for split, paths in files.items()}
-
-
-def files_by_split(key: str, name: Name, kinds: set[str] = TEXT_KINDS | TABLE_KINDS) -> dict[str, list[Path]] | None:
-    """None if the name is a data set's."""
-    if (path := local_path(key, name)) is None:
+def files_by_split(key: str, name: Name, kinds: set[str], merges: bool) -> dict[str, list[Path]] | None:
+    """None if the name is a data set's. With `merges`, a folder is one text unless every file names its split."""
+    path = local_path(key, name)
+    if path is None:
         return None
-    return {UNSPLIT: [path]} if path.is_file() else _folder_splits(key, path, kinds)
+    return {UNSPLIT: [path]} if path.is_file() else _folder_splits(key, path, kinds, merges)
 
 
 def local_path(key: str, name: Name) -> Path | None:
@@ -186,8 +182,8 @@ def _is_dataset(folder: Path) -> bool:
     return bool(described) or was_saved_to_disk(folder)
 
 
-def _folder_splits(key: str, folder: Path, kinds: set[str]) -> dict[str, list[Path]]:
-    present = files_in(folder)
+def _folder_splits(key: str, folder: Path, kinds: set[str], merges: bool) -> dict[str, list[Path]]:
+    present = input_files(folder)
     readable = [file for file in present if file_kind(file) in kinds]
     usable = [file for file in readable if file.stem.upper() not in ("README", "LICENSE")]
     if not usable:
@@ -201,13 +197,44 @@ def _folder_splits(key: str, folder: Path, kinds: set[str]) -> dict[str, list[Pa
     for file in usable:
         words = re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())
         by_split[next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), UNSPLIT)].append(file)
-    if UNSPLIT not in by_split:
-        parts = (f"{files[0].name}{' and others' * (len(files) > 1)} for {split}" for split, files in by_split.items())
-        say(f"Going by their names, {folder} has {', '.join(parts)}.")
-        return by_split
-    if "train" in by_split and len(by_split) > 2:
+    if UNSPLIT in by_split and "train" in by_split and len(by_split) > 2:
         raise InputError(
             f"{key} is the folder {folder}, whose files are named after splits, except {by_split[UNSPLIT][0].name}. "
             "Move that file, or name the files in data.train, data.validation and data.test."
         )
-    return {UNSPLIT: usable}
+    if UNSPLIT in by_split:
+        held_out = {} if merges else _plainly_held_out(folder, usable)
+        if not held_out:
+            return {UNSPLIT: usable}
+        named = {file for files in held_out.values() for file in files}
+        by_split = {"train": [file for file in usable if file not in named]} | held_out
+    parts = (f"{files[0].name}{' and others' * (len(files) > 1)} for {split}" for split, files in by_split.items())
+    say(f"Going by their names, {folder} has {', '.join(parts)}.")
+    return by_split
+
+
+def _plainly_held_out(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """Among documents, test.txt and corpus.test.txt beside corpus.txt name a split, and blood-test.txt doesn't."""
+
+    def words_of(name: str) -> list[str]:
+        return re.findall(r"[^\W\d_]+", name.lower())
+
+    def topic(words: list[str]) -> tuple[str, ...]:
+        return tuple(word for word in words if word not in SPLIT_WORDS and word not in ("data", "set", "split", "of"))
+
+    stems = {file: words_of(Path(file.name.removesuffix(".gz")).stem) for file in files}
+    topics = Counter(topic(words) for words in stems.values())
+    found: dict[str, list[Path]] = defaultdict(list)
+    for file, stem in stems.items():
+        words = [
+            word
+            for name in file.relative_to(folder).parent.parts
+            for word in words_of(name)
+            if not topic(words_of(name))
+        ]
+        if not topic(stem) or topics[topic(stem)] > 1:
+            words += stem
+        split = next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "train")
+        if split != "train":
+            found[split].append(file)
+    return found

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from transformers import AutoFeatureExtractor
 
 from prunelab.core.errors import InputError, first_line, required
+from prunelab.data.columns import find_column, has_column
 from prunelab.data.contents import SplitData, config_of, tokenizer_of
-from prunelab.data.readers import find_column, has_column, numbered, text_in
+from prunelab.data.readers import numbered, text_in
 from prunelab.data.rows import Located, Rows, padded, token_batch
 from prunelab.data.windows import IGNORED
 

@@ -10,16 +10,14 @@ from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.data.hub import UNSPLIT, Name
 from prunelab.data.sources import ALL_TURNS, Files, Source, Stream, TextSource
-from prunelab.data.tokens import stretches
 
 S = TypeVar("S", bound=Source)
 
 HELD_OUT = ("test", "validation")
-_KEPT_APART = [("test", split) for split in ("train", "calibration", "validation", "replay")]
-_KEPT_APART += [("validation", "train"), ("validation", "replay")]
+KEPT_APART = [("test", split) for split in ("train", "calibration", "validation", "replay")]
+KEPT_APART += [("validation", "train"), ("validation", "replay")]
 _CUT_SHARE = 0.05
 LONGEST_CUT = 2**18  # tokens
-_PROBES, _PROBE_TOKENS = 16, 48
 
 
 def choose_sources(
@@ -52,7 +50,7 @@ def choose_sources(
         del sources["calibration"]  # so that it loses whatever is cut from train
     if "replay" in sources and "train" in sources and sources["replay"].is_same_as(sources["train"]):
         raise InputError("data.replay is the same as data.train. Name the earlier run's data, or leave it out.")
-    for held, other in _KEPT_APART:
+    for held, other in KEPT_APART:
         if held in sources and other in sources:
             sources[other] = _kept_apart(sources[other], other, sources[held], held)
     return sources
@@ -72,7 +70,8 @@ def _kept_apart(source: Source, split: str, held_out: Source, held_split: str) -
 
 def deal_missing(sources: dict[str, TextSource]) -> dict[str, TextSource]:
     """A stream has no end to cut from, so each missing held-out split gets one of every 20 rows."""
-    if not isinstance(train := sources.get("train"), Stream):
+    train = sources.get("train")
+    if not isinstance(train, Stream):
         return sources
     missing = [split for split in HELD_OUT if split not in sources]
     dealt = {split: replace(train, turns=ALL_TURNS[-1 - index :][:1]) for index, split in enumerate(missing)}
@@ -83,7 +82,7 @@ def cut_missing(tokens: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Cut a missing test split, then a missing validation split, from the end of train."""
     splits = dict(tokens)
     if "train" in splits:
-        size = min(int(_CUT_SHARE * len(splits["train"])), LONGEST_CUT)
+        size = _cut_size(splits["train"])
         for split in HELD_OUT:
             if split in splits:
                 continue
@@ -96,19 +95,10 @@ def cut_missing(tokens: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return splits
 
 
-def note_leaks(splits: Mapping[str, np.ndarray]) -> None:
-    """Look for a few evenly spaced passages of the test text in what the model learns from."""
-    test = splits.get("test")
-    if test is None or len(test) < _PROBE_TOKENS:
-        return
-    starts = np.unique(np.linspace(0, len(test) - _PROBE_TOKENS, _PROBES).astype(int))
-    passages = [test[start : start + _PROBE_TOKENS].tobytes() for start in starts]
-    for split in ("train", "calibration", "replay"):
-        found: set[int] = set()
-        for stretch in map(np.ndarray.tobytes, stretches(splits.get(split, test[:0]), _PROBE_TOKENS)):
-            found |= {index for index, passage in enumerate(passages) if passage in stretch}
-        if found:
-            note(
-                f"{len(found)} of {len(passages)} sampled passages of the test text also occur in the {split} text, "
-                "so the test figures may be too good"
-            )
+def without_cuts(tokens: np.ndarray) -> np.ndarray:
+    """What an earlier run trained on, if it cut both held-out splits from these tokens."""
+    return tokens[: len(tokens) - len(HELD_OUT) * _cut_size(tokens)]
+
+
+def _cut_size(tokens: np.ndarray) -> int:
+    return min(int(_CUT_SHARE * len(tokens)), LONGEST_CUT)

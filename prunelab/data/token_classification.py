@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,18 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError, check_at_least, nearest
 from prunelab.core.notes import note
 from prunelab.data.classes import class_names, class_numbers, label_name
-from prunelab.data.contents import SplitData, fit_head, needs_labels, tokenizer_of
-from prunelab.data.decoding import file_kind, open_text
-from prunelab.data.hub import Name
+from prunelab.data.columns import find_column, has_column
+from prunelab.data.conll import read_conll
+from prunelab.data.contents import SplitData, fit_head, longest_example, needs_labels, tokenizer_of
+from prunelab.data.decoding import file_kind
 from prunelab.data.protocol import RunProtocol
-from prunelab.data.readers import find_column, has_column, numbered, reading
-from prunelab.data.rows import Located, Rows, padded
-from prunelab.data.sources import files_by_split
+from prunelab.data.readers import numbered, reading
+from prunelab.data.rows import Located, Rows, padded, truncation
 from prunelab.data.windows import IGNORED
 
 _COLUMN_KINDS = {".conll", ".conll03", ".iob", ".iob2", ".bio", ".txt", ".tsv"}
 _TABLE_KINDS = {".jsonl", ".ndjson", ".json", ".parquet"}
 _USUAL_TAG_COLUMNS = ("ner_tags", "tags", "labels")
-_HEADERS = {*_USUAL_TAG_COLUMNS, "ner_tag", "tag", "label", "ner"}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -33,13 +32,13 @@ class TokenClassificationData(SplitData):
     """Words with a tag each: CoNLL columns, or rows with a list of each in JSON Lines, Parquet or a hub data set.
 
     Args:
-        sequence_length: The most tokens of a sentence that are used.
+        sequence_length: The most tokens of a sentence that are used. By default, all that the model can take.
         batch_size: Sentences in a batch.
         text_column: The list of words, in a table.
         label_column: The list of tags. By default, the one called ner_tags, tags or labels.
     """
 
-    sequence_length: int = 256
+    sequence_length: int | None = None
     batch_size: int = 32
     text_column: str = "tokens"
     label_column: str | None = None
@@ -51,14 +50,14 @@ class TokenClassificationData(SplitData):
 
 
 class _Sentences(Rows):
+    file_kinds = _COLUMN_KINDS | _TABLE_KINDS
+
     def __init__(self, data: TokenClassificationData) -> None:
         super().__init__(data, [data.text_column], "text_column")
-        self.window, self._words = data.sequence_length, data.text_column
+        self._length = self._limit = data.sequence_length
+        self._words, self._named_tags = data.text_column, data.label_column
         self._tags = [data.label_column] if data.label_column else _USUAL_TAG_COLUMNS
         self._classes: dict[str, int] = {}
-
-    def files(self, key: str, name: Name) -> dict[str, list[Path]] | None:
-        return files_by_split(key, name, _COLUMN_KINDS | _TABLE_KINDS)
 
     def rows_of_file(self, path: Path) -> Located:
         if file_kind(path) == ".parquet":  # which may hold the names of its tags' numbers
@@ -68,7 +67,8 @@ class _Sentences(Rows):
                 return self.rows_of_dataset(datasets.Dataset(parquet.read_table(path)), str(path))
         if file_kind(path) in _TABLE_KINDS:
             return super().rows_of_file(path)
-        return ((where, {self._words: words, self._tags[0]: tags}) for where, words, tags in _read_columns(path))
+        sentences = read_conll(path, self._words, self._named_tags, self.encoding)
+        return ((where, {self._words: words, self._tags[0]: tags}) for where, words, tags in sentences)
 
     def rows_of_dataset(self, rows: Any, name: str) -> Located:
         column = self._tag_column(rows.column_names, name)
@@ -108,12 +108,13 @@ class _Sentences(Rows):
                     f"{nearest(tag, known)}. For a new head on the data's own tags, set model.labels to []."
                 )
             self._classes[tag] = number or 0
-        if (tokenizer := tokenizer_of(model, self.window)) is not self.tokenizer:
+        tokenizer, self._limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        if tokenizer is not self.tokenizer:
             if tokenizer.pad_token is None:
                 raise InputError("The tokenizer has no padding token, so texts can't be batched. Set one, and save it.")
             self.tokenizer = tokenizer
             lengths = list(map(len, self._encoded(examples, verbose=False)["input_ids"]))
-            self.note_cut(lengths, self.window, "sentences", "sequence_length")
+            self.count_truncated(lengths, self._limit, "sentences")
 
     def _encoded(self, samples: list[Any], **options: Any) -> Any:
         """A word that gives no token, such as a zero-width space, would lose its tag. It is read as unknown."""
@@ -127,7 +128,7 @@ class _Sentences(Rows):
         return tokenizer(sentences, is_split_into_words=True, **options)
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        options = {"padding": True, "padding_side": "right", "truncation": True, "max_length": self.window}
+        options = {"padding": True, "padding_side": "right", **truncation(self._limit)}
         batch, labels = self._encoded(samples, **options, return_tensors="pt"), []
         for row, (_, tags) in enumerate(samples):  # a word's tag goes to its first token
             words = batch.word_ids(row)
@@ -136,33 +137,8 @@ class _Sentences(Rows):
         return {**batch, "labels": padded(labels, IGNORED)}
 
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"window": self.window}
+        return super().protocol() | {"window": self._limit}
 
 
 def _tag_name(tag: str | int) -> str:
     return re.sub(r"^[obiesul](-|$)", lambda start: start[0].upper(), label_name(tag))
-
-
-def _read_columns(path: Path) -> list[tuple[str, list[str], list[str]]]:
-    """A word first on each line and its tag last, with blank lines between sentences."""
-    sentences: list[tuple[str, list[str], list[str]]] = []
-    with reading(path), open_text(path) as text:
-        for filled, lines in groupby(enumerate(text, start=1), lambda line: bool(line[1].strip())):
-            kept = [(number, line.strip(" \t\n")) for number, line in lines if filled]
-            rows = [
-                (n, re.split(r" *\t+ *" if "\t" in line else " +", line)) for n, line in kept if not _is_remark(line)
-            ]
-            if rows and not sentences and rows[0][1][-1].casefold() in _HEADERS:
-                note(f"Line {rows.pop(0)[0]} of {path} was taken for a header")
-            for number, cells in rows:
-                if len(cells) < 2 or len(cells) != len(rows[0][1]):
-                    raise InputError(
-                        f"Line {number} of {path} has {len(cells)} columns. Each needs a word first and a tag last."
-                    )
-            if rows:
-                sentences.append((f"Line {rows[0][0]} of {path}", [c[0] for _, c in rows], [c[-1] for _, c in rows]))
-    return sentences
-
-
-def _is_remark(line: str) -> bool:
-    return bool(re.match(r"-DOCSTART-|# [\w ]+ = |# id ", line))

@@ -25,11 +25,10 @@ _STRETCH = 2**22
 def tokenise(source: TextSource, tokenizer: Any, show_progress: bool) -> np.ndarray:
     """The source's token ids, with no special tokens added, mapped from the cache."""
     key = hashlib.sha256(f"{_CACHE_VERSION} {source.digest} {_definition(tokenizer)}".encode()).hexdigest()
-    path = cache_folder() / "tokens" / f"{key[:32]}.int32"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = _token_folder() / f"{key[:32]}.int32"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            with atomic(path) as partial, partial.open("wb") as stream:
+            with atomic(path, private=True) as partial, partial.open("wb") as stream:
                 for chunk in progress_bar(
                     "Tokenising", "chunk", _chunks(source.pieces(), _CHUNK_CHARACTERS), shown=show_progress
                 ):
@@ -39,18 +38,39 @@ def tokenise(source: TextSource, tokenizer: Any, show_progress: bool) -> np.ndar
 
 def tokenise_start(source: TextSource, tokenizer: Any, limit: int | None, show_progress: bool) -> np.ndarray:
     """The first `limit` token ids. What a stream holds is only known once it is read, so nothing is looked up."""
-    folder, content, left = cache_folder() / "tokens", hashlib.sha256(), limit or sys.maxsize
-    folder.mkdir(parents=True, exist_ok=True)
+    left = limit or sys.maxsize
     chunks = _chunks(source.pieces(), min(left, _CHUNK_CHARACTERS))
+
+    def parts(left: int) -> Iterator[np.ndarray]:
+        for chunk in progress_bar("Streaming", "chunk", chunks, shown=show_progress):
+            ids = encode(chunk, tokenizer)[:left]
+            yield ids
+            left -= len(ids)
+            if not left:
+                return
+
+    return cached(parts(left))
+
+
+def cached(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """The parts joined, mapped from a file that is named by its content."""
+    folder, content = _token_folder(), hashlib.sha256()
     with TemporaryDirectory(dir=folder) as scratch:
-        with (file := Path(scratch, "tokens")).open("wb") as stream:
-            for chunk in progress_bar("Streaming", "chunk", chunks, shown=show_progress):
-                ids = encode(chunk, tokenizer)[:left]
+        file = Path(scratch, "tokens")
+        file.touch(0o600)
+        with file.open("wb") as stream:
+            for ids in parts:
                 stream.write(ids.tobytes())
                 content.update(ids.tobytes())
-                if not (left := left - len(ids)):
-                    break
         return _mapped(file.replace(folder / f"{content.hexdigest()[:32]}.int32"))
+
+
+def _token_folder() -> Path:
+    """Tokens decode to the text, so only their owner may read them."""
+    folder = cache_folder() / "tokens"
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder
 
 
 def encode(text: str, tokenizer: Any) -> np.ndarray:
@@ -75,10 +95,10 @@ def _mapped(path: Path, part: slice = slice(None)) -> np.ndarray:
     return _Mapped(path, dtype=np.int32, mode="r")[part] if path.stat().st_size else np.empty(0, np.int32)
 
 
-def stretches(tokens: np.ndarray, overlap: int = 0) -> Iterator[np.ndarray]:
+def stretches(tokens: np.ndarray, overlap: int = 0, size: int = _STRETCH) -> Iterator[np.ndarray]:
     """Go through all tokens, without leaving the cache file's pages in this process's memory."""
-    for start in range(0, len(tokens), _STRETCH):
-        yield tokens[start : start + _STRETCH + overlap]
+    for start in range(0, len(tokens), size):
+        yield tokens[start : start + size + overlap]
         if hasattr(mapping := getattr(tokens, "_mmap", None), "madvise"):
             mapping.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
 
@@ -103,8 +123,8 @@ def _chunks(pieces: Iterable[str], size: int) -> Iterator[str]:
         length += len(piece)
         while length > 1.25 * size:
             text = "".join(waiting)
-            gap = _WORD_GAP.search(text, size)
-            cut = gap.start() if gap else len(text)
+            gap = _WORD_GAP.search(text, size, size + _CHUNK_CHARACTERS)
+            cut = gap.start() if gap else min(len(text), size + _CHUNK_CHARACTERS)
             yield text[:cut]
             waiting, length = [text[cut:]], len(text) - cut
     if length:

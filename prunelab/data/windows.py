@@ -41,12 +41,14 @@ class Windows(Dataset[dict[str, Tensor]]):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        start = index * self.stride
-        ids = torch.from_numpy(np.concatenate([self.opening, self.tokens[start : start + self.length]]))
+        ids = torch.from_numpy(np.concatenate([self.opening, self.text_of(index)]))
         labels = ids.clone()
         if index:
             labels[: len(self.opening) + self.length - self.stride] = IGNORED
         return {"input_ids": ids, "labels": labels}
+
+    def text_of(self, index: int) -> np.ndarray:
+        return self.tokens[index * self.stride : index * self.stride + self.length]
 
     def evenly_spaced(self, count: int) -> list[int]:
         """The indices of up to `count` full windows, from the first to the last."""

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from prunelab.core.distributed import ALONE, Processes
 from prunelab.core.errors import InputError, first_line
-from prunelab.core.precision import FastProducts, is_out_of_memory
+from prunelab.core.precision import FastProducts, ieee_products, is_out_of_memory
 from prunelab.evaluation.by_blocks import Bar, with_blocks_run_ahead
 from prunelab.evaluation.causal_lm import CausalLM, check_causal
 from prunelab.evaluation.entities import TokenClassification
@@ -23,6 +23,7 @@ from prunelab.models.batches import call, moved
 from prunelab.models.divergence import kl_divergence
 from prunelab.models.modes import evaluating, without_cache
 from prunelab.models.store import WeightStore
+from prunelab.models.unchanged import left_unchanged
 
 
 class _Rows:
@@ -104,7 +105,9 @@ def check_fit(store: WeightStore, task: Task | None, batch: Any) -> None:
     """Refuse data that the network or its task can't take."""
     network = store.network
     try:
-        with evaluating(network), store.whole(), without_cache(network), FastProducts():
+        if task is not None:
+            task.sequence_metrics(network)  # which may need a package
+        with left_unchanged(network), evaluating(network), store.whole(), without_cache(network), FastProducts():
             batch = moved(batch, store.device)
             call(network, batch) if task is None else task.loss(*task.predict(network, batch))
             if type(task) is CausalLM:
@@ -138,7 +141,13 @@ def score(
         if store.by_blocks
         else _with_whole_network(store, bar("batch", own))
     )
-    with evaluating(store.network), replace(store, network=dense or nn.Identity()).whole(), closing(placed):
+    with (
+        left_unchanged(store.network),
+        ieee_products(),
+        evaluating(store.network),
+        replace(store, network=dense or nn.Identity()).whole(),
+        closing(placed),
+    ):
         for batch in placed:
             scorer.update(store.network, batch)
     return scorer.compute()

@@ -1,66 +1,51 @@
 """Encoder-decoder models: the loss on the target, and metrics of the text that they write."""
 
-from collections import Counter
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
-from torchmetrics.text import SacreBLEUScore, WordErrorRate
+from torchmetrics.text import WordErrorRate
+from torchmetrics.utilities import dim_zero_cat
 from transformers import GenerationMixin
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
+from prunelab.core.errors import required
 from prunelab.data.windows import IGNORED
+from prunelab.evaluation.languages import language_options
 from prunelab.evaluation.metrics import Perplexity
 from prunelab.evaluation.supervised import Classification
 from prunelab.evaluation.task import count_rows
+from prunelab.models.batches import REFERENCES
 from prunelab.models.sampling import GREEDY
 
-_CHRF_ORDERS = 6
+_USUAL_OUTPUT = 256  # tokens
 
 
-class Bleu(SacreBLEUScore):
-    """With sacreBLEU's default smoothing: the k-th order that has no match counts as 1/2ᵏ of one."""
-
-    def compute(self) -> Tensor:
-        matches, totals = self.numerator.cpu(), self.denominator.cpu()
-        if not matches.any() or not totals.all():
-            return torch.zeros(())
-        smoothed = torch.where(matches > 0, matches, 0.5 ** (matches == 0).cumsum(0))
-        brevity = (1 - self.target_len / self.preds_len).clamp(max=0).cpu()
-        return ((smoothed / totals).log().mean() + brevity).exp()
-
-
-class ChrF(Metric):
-    """Popović (2015), as sacreBLEU computes it. torchmetrics leaves out the references of texts that match nothing."""
+class CorpusScore(Metric):
+    """One of sacrebleu's metrics, from 0 to 1. It keeps the texts, since those score a whole corpus at once."""
 
     full_state_update = False
     higher_is_better = True
-    counts: Tensor
+    pairs: list[Tensor]
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.add_state("counts", torch.zeros(_CHRF_ORDERS, 3, dtype=torch.long), dist_reduce_fx="sum")
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._metric = getattr(required("sacrebleu.metrics", "Scoring translations", "translation"), name)()
+        self.add_state("pairs", [], dist_reduce_fx="cat")
 
-    def update(self, found: list[str], wanted: list[list[str]]) -> None:
-        for text, (reference,) in zip(found, wanted, strict=True):
-            for order in range(_CHRF_ORDERS):
-                own, true = (_character_grams(each, order + 1) for each in (text, reference))
-                self.counts[order] += self.counts.new_tensor(
-                    [(own & true).total(), own.total() * bool(true), true.total()]
-                )
+    def update(self, found: list[str], wanted: list[str]) -> None:
+        """As bytes, which processes can exchange."""
+        lines = "".join(f"{json.dumps(pair)}\n" for pair in zip(found, wanted, strict=True))
+        self.pairs.append(torch.tensor(list(lines.encode()), dtype=torch.int32).to(self.device, self.dtype))
 
     def compute(self) -> Tensor:
-        matches, own, true = self.counts.cpu().double().T
-        precision, recall = ((matches / each)[(own > 0) & (true > 0)].mean() for each in (own, true))
-        return (5 * precision * recall / (4 * precision + recall)).nan_to_num()
-
-
-def _character_grams(text: str, size: int) -> Counter[str]:
-    text = "".join(text.split())
-    return Counter(text[start : start + size] for start in range(len(text) - size + 1))
+        lines = bytes(dim_zero_cat(self.pairs).int().tolist()).splitlines()
+        found, wanted = zip(*map(json.loads, lines), strict=True)
+        return torch.tensor(self._metric.corpus_score(found, [wanted]).score / 100, dtype=torch.float64)
 
 
 @dataclass(frozen=True)
@@ -82,21 +67,29 @@ class Seq2Seq(Classification):
         return {"perplexity": Perplexity()}
 
     def sequence_metrics(self, network: nn.Module) -> dict[str, Metric]:
-        return {"bleu": Bleu(), "chrf": ChrF()} if self.tokenizer else {}
+        return {"bleu": CorpusScore("BLEU"), "chrf": CorpusScore("CHRF")} if self.tokenizer else {}
 
     def sequences(self, network: Any, batch: Any) -> tuple[list[Any], list[Any]]:
         inputs = {key: batch[key] for key in ("input_ids", "attention_mask") if key in batch}
-        written = network.generate(**inputs, **GREEDY, max_new_tokens=self._limit(network))
-        return self._texts(written), [[text] for text in self._texts(batch["labels"])]
+        # Each has a limit of its own, so that a figure doesn't depend on how the examples are batched.
+        limits = [self._limit(network, int(count)) for count in (batch["labels"] != IGNORED).sum(1)]
+        inputs |= language_options(network, self.tokenizer, batch["labels"])
+        given = inputs["decoder_input_ids"].shape[1] if "decoder_input_ids" in inputs else 1
+        written = network.generate(**inputs, **GREEDY, max_new_tokens=max(limits))
+        found = self._texts([row[given : given + limit] for row, limit in zip(written, limits, strict=True)])
+        if REFERENCES not in batch:
+            return found, self._texts(batch["labels"])
+        return found, [bytes(row[row != IGNORED].tolist()).decode() for row in batch[REFERENCES].cpu()]
 
-    def _texts(self, rows: Tensor) -> list[str]:
+    def _texts(self, rows: Iterable[Tensor]) -> list[str]:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return [self.tokenizer.decode(row[row != IGNORED], **options) for row in rows.cpu()]
+        return [self.tokenizer.decode(row[row != IGNORED].tolist(), **options) for row in rows]
 
-    def _limit(self, network: Any) -> int:
-        """The same for every batch, so that a figure doesn't depend on how the examples are batched."""
+    def _limit(self, network: Any, reference_tokens: int = 0) -> int:
+        """How many tokens the model may write."""
         positions = (getattr(network.config, key, None) for key in ("max_target_positions", "max_position_embeddings"))
-        return min(256, next(filter(None, positions), 1024) // 2)
+        room = next(filter(None, positions), 2**20)
+        return max(min(_USUAL_OUTPUT, room // 2), min(2 * reference_tokens, room - 2))
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from prunelab.compat.lm_eval import bars_replaced
+from prunelab.compat.lm_eval import as_first_process, bars_replaced
 from prunelab.core.errors import InputError, first_line, nearest, required
 from prunelab.core.precision import FastProducts
 from prunelab.core.progress import PlainBar
-from prunelab.models.modes import evaluating, without_cache
+from prunelab.models.modes import evaluating, method_replaced, without_cache
 from prunelab.models.store import WeightStore
+from prunelab.models.unchanged import left_unchanged
 
 _BATCH_SIZE = 8
 _BOOTSTRAP_ROUNDS = 1000  # for a perplexity's standard error; lm-eval's 100,000 can outlast the scoring
@@ -23,6 +24,7 @@ _BOOTSTRAP_ROUNDS = 1000  # for a perplexity's standard error; lm-eval's 100,000
 class Suite:
     def __init__(self, names: Sequence[str], folder: str | None, limit: int | None) -> None:
         self.names, self.folder, self.limit = list(names), folder and Path(folder).expanduser(), limit
+        self.protocol: dict[str, dict[str, Any]] = {}  # each task's shots and version, once checked
         if self.folder and not self.folder.is_dir():
             raise InputError(f"evaluate.task_path is {folder}, but there is no such folder.")
 
@@ -57,6 +59,9 @@ class Suite:
             raise InputError(
                 f"The task {unsafe[0]} runs code that the model writes. Run it with lm-eval, on the export."
             )
+        self.protocol = {
+            name: {"shots": task.config.num_fewshot or 0, "version": str(task.VERSION)} for name, task in tasks.items()
+        }
 
     def score(self, store: WeightStore, tokenizer: Any) -> dict[str, float]:
         """Under `tasks.<task>.<metric>`, with lm-eval's names."""
@@ -65,9 +70,19 @@ class Suite:
 
         os.environ.setdefault("DISABLE_MULTIPROC", "1")  # or its bootstrap would fork this process
         network = store.network
-        with evaluating(network), store.whole(), without_cache(network), FastProducts(), redirect_stdout(sys.stderr):
-            # lm-eval gives a tokenizer that has no padding token one, which mustn't reach the export.
-            model = HFLM(network, tokenizer=deepcopy(tokenizer), batch_size=_BATCH_SIZE)
+        with (
+            left_unchanged(network),
+            evaluating(network),
+            store.whole(),
+            without_cache(network),
+            FastProducts(),
+            redirect_stdout(sys.stderr),
+            as_first_process(),
+        ):
+            # lm-eval ties the head to the embedding, whether or not the model came so. It also gives a tokenizer
+            # that has no padding token one, which mustn't reach the export.
+            with method_replaced("tie_weights", {network: lambda *_, **__: None}):
+                model = HFLM(network, tokenizer=deepcopy(tokenizer), batch_size=_BATCH_SIZE)
             options = {"limit": self.limit, "bootstrap_iters": _BOOTSTRAP_ROUNDS, "log_samples": False}
             with nullcontext() if sys.stderr.isatty() else bars_replaced(PlainBar):
                 results = simple_evaluate(model, tasks=self.names, task_manager=self._manager, **options)["results"]

@@ -153,7 +153,7 @@ def test_a_subset_that_no_named_data_set_takes_is_refused():
 
 
 def test_a_labelled_streams_test_rows_do_not_depend_on_how_far_it_is_read(save_lm):
-    rows = stream("rows.jsonl", [{"text": text, "label": i % 2} for i, text in enumerate(sentences(4000, 0))])
+    rows = stream("rows.jsonl", [{"text": f"{text} {i}", "label": i % 2} for i, text in enumerate(sentences(4000, 0))])
     module, found = PrunableModule(str(save_lm(tiny_classifier()))), []
     for steps in (1, 100):
         expect_training(data := TextClassificationData(rows, sequence_length=16), quiet_trainer(max_steps=steps))

@@ -104,10 +104,10 @@ def test_missing_splits_are_cut_at_random_and_overlap_nothing(classifier):
     assert set(batches[2]["labels"].tolist()) == {0, 1}
 
 
-def test_test_examples_in_train_are_reported_or_refused(classifier):
+def test_test_examples_in_train_are_refused_if_they_are_many(classifier):
     Path("train.csv").write_text("text,label\n" + "".join(f"{word},0\n" for word in WORDS))
     Path("test.csv").write_text("text,label\nba be,0\n" + "".join(f"{word},0\n" for word in WORDS[:2]))
-    with pytest.warns(PrunelabWarning, match="2 of the 3 test examples"):
+    with pytest.raises(InputError, match=r"67% of data\.test also occurs in data\.train"):
         prepared(texts(train="train.csv", test="test.csv"), classifier)
     with pytest.raises(InputError, match="the same examples"):
         prepared(texts(train="train.csv", test="train.csv"), classifier)
@@ -185,9 +185,9 @@ def test_a_data_sets_class_names_hold_for_a_file_and_for_the_export(save_lm):
     assert first_test_batch(texts(test="a.csv"), module)["labels"].tolist() == [2, 0]
 
 
-def test_numbering_only_some_of_a_models_classes_is_reported(save_lm):
+def test_numbering_only_some_of_a_models_classes_is_refused(save_lm):
     Path("a.csv").write_text("text,label\nsa,bad\nse,good\n")
-    with pytest.warns(PrunelabWarning, match="only 2 of the model's 3 classes"):
+    with pytest.raises(InputError, match="only 2 of the model's 3 classes"):
         prepared(texts(test="a.csv"), PrunableModule(str(save_lm(tiny_classifier(num_labels=3)))))
 
 

@@ -117,7 +117,7 @@ def test_a_run_from_before_bos_is_scored_as_it_was(fit, command, opening):
     opening.save_pretrained("llama")
     assert fit("--model.network=llama", name="new").result["metrics"]["final"]["count"] == 200
     result = fit("--model.network=llama", "--data.bos=false").result
-    del result["protocol"]["bos"]
+    del result["defaults_version"], result["protocol"]["bos"]
     Path("out/result.json").write_text(json.dumps(result))
     Path("out/config.yaml").write_text(Path("out/config.yaml").read_text().replace("    bos: false\n", ""))
     assert f"{result['metrics']['final']['loss']:.4f}" in command("test", "out").out
@@ -147,7 +147,7 @@ def test_a_sweep_from_before_bos_goes_on_without_it_and_shares_nothing_with_late
     opening.save_pretrained("llama")
     monkeypatch.setenv("PRUNELAB_SHARED", "shared")
     first = fit("--model.network=llama", "--data.bos=false", name="sweep/trial-000").result
-    del first["defaults_version"], first["protocol"]["bos"]
-    Path("sweep/trial-000/result.json").write_text(json.dumps(first))
-    assert fit("--model.network=llama", name="sweep/trial-001").result["metrics"] == first["metrics"]
+    with monkeypatch.context() as patch:
+        patch.setenv("PRUNELAB_DEFAULTS", "1")  # as such a sweep tells its trials
+        assert fit("--model.network=llama", name="sweep/trial-001").result["metrics"] == first["metrics"]
     assert fit("--model.network=llama").result["metrics"]["dense"]["count"] == 200

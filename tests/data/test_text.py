@@ -62,26 +62,27 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "named"),
+    ("text", "encoding"),
     [
-        ("Это небольшой русский текст для проверки", "cp1251", "Windows-1251"),
-        ("Это небольшой русский текст для проверки", "koi8-r", "KOI8-R"),
-        ("Καλημέρα κόσμε τι κάνεις", "cp1253", "Windows-1253"),
-        ("Zażółć gęślą jaźń, to jest polski tekst który", "cp1250", "Windows-1250"),
-        ("これは日本語のテキストです", "cp932", "CP932"),
+        ("Это небольшой русский текст для проверки", "koi8-r"),
+        ("Zażółć gęślą jaźń, to jest polski tekst który", "iso-8859-2"),
+        ("Où est le café?", "mac_roman"),
+        ("Größe und Maß", "cp850"),
+        ("“Déjà vu” for £5", "cp1252"),
+        ("これは日本語のテキストです", "cp932"),
     ],
 )
-def test_another_code_page_is_read_right_and_named(tmp_path, text, encoding, named):
-    text = "Plain lines come first.\n" * 5000 + text
+def test_another_code_page_is_never_guessed(tmp_path, text, encoding):
+    text = "Plain lines come first.\n" * 50000 + text
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    with pytest.warns(PrunelabWarning, match=named):
-        assert text_of(tmp_path / "a.txt") == text
+    with pytest.raises(InputError, match=r"Line 50001 of .*a\.txt isn't UTF-8.*data\.encoding"):
+        text_of(tmp_path / "a.txt")
+    assert "".join(read_file(tmp_path / "a.txt", "text", encoding)) == text
 
 
-def test_windows_1252_is_read_with_a_warning(tmp_path):
-    (tmp_path / "a.txt").write_bytes(TEXT.encode("cp1252"))
-    with pytest.warns(PrunelabWarning, match="Windows-1252"):
-        assert text_of(tmp_path / "a.txt") == TEXT
+def test_a_byte_order_mark_overrides_the_named_encoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes(TEXT.encode("utf-16"))
+    assert "".join(read_file(tmp_path / "a.txt", "text", "cp1252")) == TEXT
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
@@ -109,8 +110,9 @@ def test_json_lines_json_and_parquet_give_the_same_text(tmp_path):
         ("a.csv", b"id,body\n1,a\n", "no column 'text'.*id,body"),
         ("a.csv", b"id,text\n1,a, b\n", "Line 2 .* 3 cells"),
         ("a.parquet", b"not parquet", "can't be read"),
-        ("a.txt", b"\x89PNG\0\0", "isn't text"),
-        ("a.txt", "ééé".encode() + b"\xff", "UTF-8 but for 1 bytes"),
+        ("a.txt", b"\x89PNG\0\0", "isn't UTF-8"),
+        ("a.txt", "no mark".encode("utf-16-le"), "zero byte"),
+        ("a.txt", "ééé".encode() + b"\xff", "Line 1 .* isn't UTF-8"),
         ("a.txt.gz", b"not gzip", "can't be read"),
     ],
 )
@@ -145,8 +147,8 @@ def test_a_test_file_inside_the_train_folder_is_kept_out_of_it(prepare, tokenize
     assert splits(data)["train"] == ids(tokenizer, 0)[:380]
 
 
-def test_test_text_pasted_into_train_is_reported(prepare):
-    with pytest.warns(PrunelabWarning, match="16 of 16 sampled passages"):
+def test_test_text_pasted_into_train_is_refused(prepare):
+    with pytest.raises(InputError, match=r"100% of data\.test also occurs in data\.train"):
         prepare(train=write("a.txt", 0, count=80), test=write("b.txt", 0, count=20))
 
 

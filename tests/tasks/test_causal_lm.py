@@ -102,7 +102,7 @@ def test_a_tuples_mask_hides_left_padding_from_the_network():
 def test_continuations_are_greedy_whatever_the_model_stores(tokenizer):
     network, ids = tiny_lm().eval(), torch.arange(3, 11)[None]
     network.generation_config.update(repetition_penalty=50.0, eos_token_id=None)
-    [(_, written)] = continuations(WeightStore(network, ids.device), tokenizer, {"input_ids": ids}, 1, False)
+    [written] = continuations(WeightStore(network, ids.device), tokenizer, [tokenizer.decode(ids[0, :4])], False)
     expected = ids[:, :4]
     for _ in range(24):
         expected = torch.cat([expected, network(expected).logits[:, -1:].argmax(-1)], 1)

@@ -10,7 +10,8 @@ from pyarrow import parquet
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prunelab import ChatData, InputError
-from prunelab.data.conversations import conversation_in, encode
+from prunelab.data.chat_tokens import encode
+from prunelab.data.conversations import conversation_in
 from tests.support import sentences, sparsity_of, tiny_lm
 
 TEMPLATE = "{% for m in messages %}{{ 'ba' if m.role == 'user' else 'be' }} {{ m.content | trim }} <end> {% endfor %}"

@@ -12,7 +12,7 @@ import torch
 import transformers
 from seqeval.metrics import f1_score
 
-from prunelab import InputError, LoRA, PrunableModule, PrunelabWarning, TokenClassificationData, load
+from prunelab import InputError, LoRA, PrunableModule, TokenClassificationData, load
 from prunelab.evaluation.entities import EntityF1, TokenClassification
 from prunelab.evaluation.masked_lm import MaskedLM
 from prunelab.evaluation.scoring import score
@@ -158,8 +158,7 @@ def test_a_header_and_a_parquet_files_own_names_for_its_tags(tmp_path):
     rows.cast_column("ner_tags", datasets.List(datasets.ClassLabel(names=["O", "B-place"]))).to_parquet(
         tmp_path / "c.parquet"
     )
-    with pytest.warns(PrunelabWarning, match="header"):
-        assert len({TokenClassificationData(str(file)).contents.hashes()["train"] for file in tmp_path.iterdir()}) == 1
+    assert len({TokenClassificationData(str(file)).contents.hashes()["train"] for file in tmp_path.iterdir()}) == 1
 
 
 def test_a_decoder_gets_a_head_but_no_random_teacher_and_ignored_labels_are_not_recorded(fit, base, save_lm):

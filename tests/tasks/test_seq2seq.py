@@ -57,7 +57,7 @@ def test_translation(fit, save_lm, tokenizer, repository, build, more):
     for source, target in PAIRS[42:]:
         ids, labels = (tokenizer(text, return_tensors="pt").input_ids for text in (source, target))
         losses.append(network(input_ids=ids, labels=labels).loss.item())
-        written = network.generate(ids, max_new_tokens=16 if build is bart else 256)
+        written = network.generate(ids, max_new_tokens=max(16, 2 * labels.numel()) if build is bart else 256)
         texts.append(tokenizer.decode(written[0], skip_special_tokens=True))
     assert final["loss"] == pytest.approx(np.mean(losses), rel=1e-4)
     assert final["chrf"] == pytest.approx(corpus_chrf(texts, [[b for _, b in PAIRS[42:]]]).score / 100, abs=1e-6)
@@ -114,7 +114,7 @@ def test_text_metrics_are_sacrebleus():
     found = [*(line[:20] + line[23:] for line in wanted[:7]), "", "Jawohl", "xyz"]
     metrics = Seq2Seq(object()).sequence_metrics(None)
     for name, theirs in (("chrf", corpus_chrf), ("bleu", corpus_bleu)):
-        ours = metrics[name](found, [[each] for each in wanted])
+        ours = metrics[name](found, wanted)
         assert float(ours) == pytest.approx(theirs(found, [wanted]).score / 100, rel=1e-5)
-    short = Seq2Seq(object()).sequence_metrics(None)["bleu"](["a b x c d"], [["a b c d e f"]])
+    short = Seq2Seq(object()).sequence_metrics(None)["bleu"](["a b x c d"], ["a b c d e f"])
     assert float(short) == pytest.approx(corpus_bleu(["a b x c d"], [["a b c d e f"]]).score / 100, rel=1e-5)

@@ -8,8 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from prunelab.compat.lm_eval import bars_replaced
 from prunelab.core.progress import PlainBar
+from prunelab.evaluation.zero_shot import Suite
+from prunelab.models.store import WeightStore
 from prunelab.runs.result import RunResult
-from tests.support import WORDS, sentences
+from tests.support import WORDS, same_weights, sentences, snapshot, tiny_t5
 
 ROWS = [
     {"text": line[:14], "choices": WORDS[i : i + 2], "label": i % 2} for i, line in enumerate(sentences(24, seed=3))
@@ -73,3 +75,26 @@ def test_the_bootstrap_prints_nothing_to_a_log(capsys):
         error = metrics.bootstrap_stderr(metrics.mean, [0, 1] * 50, 1000)
     assert error == pytest.approx(0.5 / 100**0.5, rel=0.1)
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+def test_a_suite_leaves_an_untied_head_alone_in_any_process(tokenizer, monkeypatch):
+    """As Flan-T5 comes: its config says that the head is tied, and its weights say that it isn't."""
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    network = tiny_t5()
+    network.config.decoder_start_token_id = 0
+    network.lm_head.weight = torch.nn.Parameter(torch.randn_like(network.shared.weight))
+    before, suite = snapshot(network), Suite(["choose"], "tasks", None)
+    suite.check(network, tokenizer)
+    figures = suite.score(WeightStore(network, torch.device("cpu")), tokenizer)
+    assert same_weights(snapshot(network), before)
+    with torch.no_grad():
+        ids = [tokenizer(row["text"], return_tensors="pt").input_ids for row in ROWS]
+        logits = [network(each, decoder_input_ids=torch.zeros(1, 1, dtype=torch.long)).logits[0, 0] for each in ids]
+    chosen = [
+        each[tokenizer.convert_tokens_to_ids(row["choices"])].argmax() for each, row in zip(logits, ROWS, strict=True)
+    ]
+    assert figures["tasks.choose.acc"] == sum(
+        each == row["label"] for each, row in zip(chosen, ROWS, strict=True)
+    ).item() / len(ROWS)
+    assert suite.protocol["choose"]["shots"] == 0
