@@ -13,6 +13,8 @@ from prunelab.compat.torch import tree_leaves, tree_map_only
 from prunelab.core.errors import InputError
 
 LABEL_KEYS = ("labels", "label")
+REFERENCES = "reference_bytes"  # each example's target text in UTF-8, padded as labels are
+NOT_INPUTS = (*LABEL_KEYS, REFERENCES)
 _MEDIA_KEYS = ("pixel_values", "input_features", "input_values")
 _MASK_KEYS = ("attention_mask", "decoder_attention_mask")
 
@@ -121,7 +123,7 @@ def call(network: nn.Module, batch: Any) -> Any:
     A dict gives keyword arguments. A tuple gives as many positional arguments as `forward` requires.
     """
     if isinstance(batch, Mapping):
-        named = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
+        named = {key: value for key, value in batch.items() if key not in NOT_INPUTS}
         inputs, keywords = _bind_dict(network, named, batch)
         return network(*inputs, **keywords)
     return network(*positional_inputs(network, batch))

@@ -4,6 +4,8 @@ from torch import nn
 
 from prunelab.models.targets import is_matrix_layer
 
+TEACHER_INDEX = "_teacher_index"  # on each block, the place of its twin in the dense copy, whatever shrinking follows
+
 
 def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost lists of distinct blocks of one class."""

@@ -52,7 +52,7 @@ def differentiating(network: nn.Module, parameters: list[nn.Parameter]) -> Itera
             parameter.grad = None
         # cuDNN has no backward pass for a recurrent layer in eval mode.
         recurrent = any(isinstance(module, nn.RNNBase) for module in network.modules())
-        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
+        with torch.enable_grad(), overridden("enabled", [(torch.backends.cudnn, False)] if recurrent else []):
             yield
     finally:
         for parameter, requires_grad, grad in before:

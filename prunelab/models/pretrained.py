@@ -11,18 +11,25 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, has_file
 
-from prunelab.compat.transformers import remember_revision
+from prunelab.compat.transformers import optional_file, remember_revision
 from prunelab.core.errors import InputError, first_line, required
 from prunelab.core.files import digest, is_out_of_space
-from prunelab.core.notes import note
 from prunelab.core.paging import Spill, mapped_tensors, spilling
 
 # On a GPU, transformers would download kernels and swap them in for whole layers, which hooks can't see into.
 _NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
+GGUF_CONFIG_KEY = "prunelab.config"  # config.json, inside a GGUF file
 _trusted = ContextVar("trusted", default=False)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
@@ -93,8 +100,12 @@ def load_pretrained(
         ) from error
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
-        if is_out_of_space(error):
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if "ignore_mismatched_sizes" in str(error):
+            raise InputError(
+                f"model.network is {name}, whose weights have other shapes than its config says."
+            ) from error
+        if is_out_of_space(error) or isinstance(error, RuntimeError):
             raise
         raise InputError(f"model.network is {name}, which can't be loaded: {first_line(error, 2)}") from error
     remember_revision(network.config, revision)
@@ -107,8 +118,7 @@ def load_pretrained(
             f"model.network is {name}, which has no weights for {missing[0]} ({len(missing)} missing in all), "
             "so those would be random. Name a complete model."
         )
-    if unused := sorted(key for key in info["unexpected_keys"] if key.endswith("weight")):
-        note(f"{name} has {len(unused)} weights that {type(network).__name__} doesn't use, such as {unused[0]}.")
+
     return network
 
 
@@ -127,19 +137,14 @@ def has_safetensors(name: str, revision: str | None) -> bool:
         return any(Path(name).glob("*.safetensors"))
     try:
         return any(has_file(name, file, revision) for file in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
-    except OSError:
-        return False
+    except OSError as error:
+        raise InputError(f"model.network is {name}, which can't be looked up: {first_line(error, 2)}") from error
 
 
 def _stored_file(name: str, file: str, revision: str | None) -> Path | None:
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
-    try:
-        found = cached_file(name, file, revision=revision)
-    except OSError as error:
-        if is_out_of_space(error):
-            raise
-        return None
+    found = optional_file(name, file, revision)
     return Path(found) if found else None
 
 
@@ -165,22 +170,38 @@ def is_gguf(path: Path) -> bool:
 def load_gguf(file: Path) -> PreTrainedModel:
     """With its weights in float32 again."""
     try:
-        if any(
-            tensor.name == "rope_freqs.weight"
-            for tensor in required("gguf", str(file), "gguf").GGUFReader(file).tensors
-        ):
+        reader = required("gguf", str(file), "gguf").GGUFReader(file)
+        if any(tensor.name.startswith(("rope_freqs", "rope_factors")) for tensor in reader.tensors):
             raise ValueError("transformers would drop its rotary scaling. Use the safetensors export")
         stored = AutoModelForCausalLM.from_pretrained(
             file.parent,
             gguf_file=file.name,
+            config=_gguf_config(file, reader),
             dtype=torch.float32,
             quantization_config=transformers.GgufConfig(dequantize=True),
             **_NO_HUB_KERNELS,
         )
-    except (OSError, ValueError, IndexError) as error:
+    except (OSError, ValueError, IndexError, RuntimeError) as error:
         raise InputError(f"{file} can't be loaded: {first_line(error)}") from error
     vars(stored.config).pop("quantization_config", None)  # marked as quantised, it would refuse to train or be saved
-    return type(stored).from_pretrained(None, config=stored.config, state_dict=stored.state_dict(), **_NO_HUB_KERNELS)
+    network = type(stored).from_pretrained(
+        None, config=stored.config, state_dict=stored.state_dict(), **_NO_HUB_KERNELS
+    )
+    network.name_or_path = network.config.name_or_path = ""  # not the folder that the file happens to be in
+    return network
+
+
+def _gguf_config(file: Path, reader: Any) -> PreTrainedConfig:
+    """transformers reads only some of a file's settings, and takes its own defaults for the rest."""
+    if GGUF_CONFIG_KEY in reader.fields:
+        return AutoConfig.for_model(**json.loads(reader.fields[GGUF_CONFIG_KEY].contents()))
+    config = AutoConfig.from_pretrained(file.parent, gguf_file=file.name)
+    architecture = reader.fields["general.architecture"].contents()
+    for key, setting in (("feed_forward_length", "n_inner"), ("attention.key_length", "head_dim")):
+        field = reader.fields.get(f"{architecture}.{key}")
+        if field is not None and (setting == "n_inner") == (architecture == "gpt2"):
+            setattr(config, setting, field.contents())
+    return config
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any | None:

@@ -13,6 +13,7 @@ from prunelab.models.heads import IS_NEW
 from prunelab.models.kinds import target_at
 from prunelab.models.kinds.parametrised import Opaque
 from prunelab.models.kinds.recurrent import RECURRENT
+from prunelab.models.last_layer import last_layer
 from prunelab.models.routers import find_routers
 from prunelab.models.targets import Target, is_matrix_layer, is_norm
 
@@ -171,7 +172,12 @@ def output_heads(network: nn.Module) -> set[nn.Module]:
         if _HEAD_NAMES & set(name.split(".")) or name.removeprefix("_orig_mod.") in _TOP_HEAD_NAMES
     ]
     alone = len(layers) < 2 and not any(isinstance(module, RECURRENT) for module in network.modules())
-    return set() if alone else set((named or list(layers.values()))[-1:])
+    if alone:
+        return set()
+    last = last_layer(network)
+    if last is None:
+        return set((named or list(layers.values()))[-1:])
+    return {last, *named[-1:]}
 
 
 def _protection(tied: list[Target], heads: set[nn.Module], routers: set[Target]) -> str | None:

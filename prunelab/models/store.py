@@ -142,5 +142,17 @@ def twin_of(network: nn.Module) -> nn.Module:
     )
 
 
+def sharing_copy(network: nn.Module) -> nn.Module:
+    """A copy whose parameters are other objects on the same memory. Nothing may write to them."""
+    shared: dict[int, Any] = {id(each): nn.Parameter(each.data, requires_grad=False) for each in network.parameters()}
+    for module in network.modules():
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor):  # deepcopy refuses an activation that `forward` kept
+                shared.setdefault(id(value), value.detach())
+            elif key == "_trainer":
+                shared[id(value)] = value
+    return deepcopy(network, shared)
+
+
 def _tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]

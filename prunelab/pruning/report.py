@@ -25,6 +25,7 @@ class PruningReport:
         model_sparsity: The share of zeros among all parameters.
         notes: Each fallback, with the layers that it applied to.
         seconds: The time taken to `calibrate` and to `prune`.
+        rounded_zeros: How many weights quantising has rounded to zero. The other figures leave them out.
     """
 
     layers: list[LayerCount]
@@ -32,6 +33,7 @@ class PruningReport:
     model_sparsity: float
     notes: dict[str, list[str]]
     seconds: dict[str, float]
+    rounded_zeros: int = 0
 
     @property
     def sparsity(self) -> float:

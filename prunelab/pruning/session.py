@@ -16,10 +16,11 @@ from prunelab.core.errors import InputError, check_fraction, check_unchanged, pl
 from prunelab.core.files import check_version
 from prunelab.core.notes import Notes, note, reported_together
 from prunelab.core.paging import spilling
-from prunelab.core.precision import Compute
+from prunelab.core.precision import Compute, ieee_products
 from prunelab.core.progress import progress_bar, timing
 from prunelab.models.batches import call, leading, moved
 from prunelab.models.kinds.bare import with_axes_seen
+from prunelab.models.last_layer import find_last_layer
 from prunelab.models.modes import calibrating, device_of
 from prunelab.models.scope import OPAQUE, UNKNOWN_KIND, Scope, find_scope, pretrained_models
 from prunelab.models.store import WeightStore
@@ -34,10 +35,12 @@ from prunelab.pruning.learning.inputs import Source, read_inputs
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.patterns.quota import Quota
 from prunelab.pruning.patterns.shapes import Pattern, Units, Unstructured
-from prunelab.pruning.report import PruningReport, count_layers, share_of_zeros
+from prunelab.pruning.report import PruningReport, count_layers, count_zeros, share_of_zeros
 from prunelab.pruning.settings import Settings
 from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
 from prunelab.pruning.shrinking.channels import Channels
+from prunelab.pruning.shrinking.goal import parameter_count
+from prunelab.pruning.shrinking.proof import PlanCheck
 from prunelab.pruning.shrinking.search import shrinker_for_goal
 from prunelab.pruning.shrinking.transformer import OneKind
 from prunelab.pruning.step import PruningStep
@@ -70,18 +73,21 @@ class PruningSession:
         loss: Callable[[Any], Tensor],
         processes: Processes = ALONE,
         more_data: Source | None = None,
+        check_plan: PlanCheck | None = None,
     ) -> None:
         self.store, self.network, self.settings = store, store.network, settings
         self._loss, self._processes = loss, processes
-        scope = settings.checked_scope(self.network)
+        settings.check_weights(self.network)
         self.batches = read_batches(settings, calibration)
+        find_last_layer(self.network, lambda: next(iter(self.batches or calibration or ()), None))
+        scope = settings.checked_scope(self.network)
         self.learning_batches: list[Any] = []
         if settings.learning:
             check_learning(store, settings.learning)
             self.learning_batches = read_inputs(more_data or (lambda _: self.batches), self.batches, settings.learning)
         self.scope = _with_axes(scope, self.network, self.batches or calibration or ())
         settings.check_shapes(self.scope)
-        self._shrinker = _shrinker_for(store, settings, self.batches)
+        self._shrinker = _shrinker_for(store, settings, self.batches, check_plan)
         self.kept: Kept | None = None  # the units that stayed, once the network has shrunk
         self.bf16 = self.show_progress = False
         self.around_pruning: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -124,7 +130,13 @@ class PruningSession:
         )
         if (shrinker := self._shrinker) is not None and self.settings.shrinks:
             return PruningReport(shrinker.counts(), shrinker.skipped, shrinker.parameters_removed(), notes, seconds)
-        return PruningReport(count_layers(self.scope), self.scope.skipped, share_of_zeros(self.network), notes, seconds)
+        layers, share, rounded = count_layers(self.scope), share_of_zeros(self.network), 0
+        if self.settings.grid:
+            masked = [count_zeros(self.masks[target.path]) for target in self.targets]
+            rounded = sum(layer.zeros for layer in layers) - sum(masked)
+            layers = [replace(layer, zeros=zeros) for layer, zeros in zip(layers, masked, strict=True)]
+            share -= rounded / parameter_count(self.network)
+        return PruningReport(layers, self.scope.skipped, share, notes, seconds, rounded)
 
     @property
     def search(self) -> dict[str, Any] | None:
@@ -159,7 +171,7 @@ class PruningSession:
         with self.around_pruning():
             with self.editing(), reported_together():
                 _note_scope(self.network, self.settings, self.scope)
-                with calibrating(self.network), timing(self.seconds, "calibrate"):
+                with calibrating(self.network), ieee_products(), timing(self.seconds, "calibrate"):
                     self._prune(sparsity)
                 for tensor in (*self.network.parameters(), *self.masks.buffers()):  # devices may round differently
                     self._processes.copy_first(tensor.detach())
@@ -191,7 +203,10 @@ class PruningSession:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         check_version(state["format_version"], _NEWEST_STATE_VERSION, "The checkpoint")
-        check_unchanged("pruning", self.settings.defining(), state["settings"])
+        saved = dict(state["settings"])
+        if self.settings.options.method is None and saved["method"] == "Magnitude":  # the default that it began with
+            saved = {key: value for key, value in saved.items() if not key.startswith("method")}
+        check_unchanged("pruning", self.settings.defining(), saved)
         if state["units"] != self._units():
             raise InputError("The checkpoint began from a network of other shapes. Resume with the dense network.")
         self.applied, self.pruned_at = state["applied"], state["last_step"]
@@ -306,12 +321,16 @@ def _renamed(scope: Scope, before: dict[str, nn.Module], network: nn.Module) -> 
     return Scope(targets, {path: reason for old, reason in scope.skipped.items() if (path := now(old))})
 
 
-def _shrinker_for(store: WeightStore, settings: Settings, batches: list[Any]) -> Shrinker | None:
+def _shrinker_for(
+    store: WeightStore, settings: Settings, batches: list[Any], check_plan: PlanCheck | None
+) -> Shrinker | None:
     if settings.goal:
-        return shrinker_for_goal(store, settings.goal, batches[0], settings.width_multiple)
+        return shrinker_for_goal(store, settings.goal, batches[0], settings.width_multiple, check_plan)
     if settings.pattern is Units.CHANNELS:
         return Channels(store.network, settings.sparsity, settings.include, settings.exclude, batches[0])
-    return OneKind(store.network, settings.sparsity, str(settings.pattern)) if settings.shrinks else None
+    if settings.shrinks:
+        return OneKind(store.network, settings.sparsity, str(settings.pattern), next(iter(batches), None), check_plan)
+    return None
 
 
 def _note_scope(network: nn.Module, settings: Settings, scope: Scope) -> None:

@@ -1,6 +1,8 @@
 """The choices that make up a pruning, checked against each other and against a network."""
 
+import inspect
 import math
+import numbers
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -26,7 +28,7 @@ from prunelab.pruning.allocations.by_shape import Uniform
 from prunelab.pruning.calibration.statistics import Needs
 from prunelab.pruning.learning.options import Learning
 from prunelab.pruning.methods.admm import ADMM
-from prunelab.pruning.methods.base import Method, ScoredMethod
+from prunelab.pruning.methods.base import Method, ScoredMethod, solves_as
 from prunelab.pruning.methods.scored import Magnitude, Minitron
 from prunelab.pruning.methods.sparsegpt import SparseGPT
 from prunelab.pruning.patterns.shapes import NOfM, Pattern, Tiles, Units, Unstructured, parse_pattern
@@ -42,7 +44,8 @@ class PruningOptions:
     """What to prune, and how.
 
     Args:
-        method: Which weights go, and what the survivors become. By default, Magnitude.
+        method: Which weights go, and what the survivors become. By default, SparseGPT for one-shot pruning with
+            calibration data, and otherwise Magnitude.
         sparsity: The share of the targeted weights to remove, from 0 to below 1. An N:M pattern implies it.
         pattern: unstructured, N:M (2:4 keeps 2 of every 4 inputs), block:HxW, row or column, which mask weights;
             or neurons, heads, layers, hidden, experts or channels, which shrink the network.
@@ -79,13 +82,22 @@ class PruningOptions:
     quantize: Quantize | None = None
 
 
+def default_method(options: PruningOptions, can_calibrate: bool) -> Method:
+    """`can_calibrate` says whether the pruning is one-shot, and has data that it may use."""
+    pattern = parse_pattern(options.pattern)
+    removes = options.sparsity or isinstance(pattern, NOfM) or options.quantize
+    needs_scores = isinstance(options.allocation, Global) or pattern is Units.CHANNELS
+    return SparseGPT() if can_calibrate and removes and not needs_scores else Magnitude()
+
+
 class Settings:
     """The options, with their defaults filled in, and checked against each other."""
 
-    def __init__(self, options: PruningOptions, goal: Shrinking | None = None) -> None:
-        self.options, self.goal = options, goal
+    def __init__(self, options: PruningOptions, goal: Shrinking | None = None, can_calibrate: bool = False) -> None:
+        self.options, self.goal, self.can_calibrate = options, goal, can_calibrate
         check_instance("shrink", goal, Shrinking)
-        self.method, self.allocation = options.method or Magnitude(), options.allocation or Uniform()
+        self.method = options.method or default_method(options, can_calibrate)
+        self.allocation = options.allocation or Uniform()
         self.pattern = parse_pattern(options.pattern)
         self.has_sparsity = options.sparsity is not None or isinstance(self.pattern, NOfM)  # a lottery gives its own
         self.sparsity = _sparsity(options.sparsity, self.pattern)
@@ -155,11 +167,17 @@ class Settings:
         by_graph = self.pattern is Units.CHANNELS
         methods = (Magnitude,) if by_graph else (Magnitude, Minitron, SparseGPT, ADMM)
         what = "the units that shrink removes" if self.goal else self.pattern
-        if type(self.method) not in methods or (self.goal and type(self.method) is Minitron):
+        ranker = next((method for method in methods if solves_as(self.method, method)), None)
+        if ranker is None or (self.goal and ranker is Minitron):
             names = " or ".join(method.__name__ for method in methods)
             raise InputError(
                 f"pruning.method is {type(self.method).__name__}, which can't rank {what}. "
                 + ("Leave it out, or give a pruning.sparsity for it to mask." if self.goal else f"Use {names}.")
+            )
+        own, usual = _arguments(self.method), _arguments(ranker())
+        if idle := [name for name in usual if own.get(name) != usual[name]]:
+            raise InputError(
+                f"pruning.method.{idle[0]} is for masks, and has no part in removing {what}. Leave it out."
             )
         for_masks = {
             "allocation": not isinstance(self.allocation, Uniform | Sensitivity),
@@ -224,11 +242,17 @@ class Settings:
             "pattern": str(self.pattern),
         }
         named |= {"shrink": plain_fields(self.goal) if self.goal else None}
-        return named | {"include": list(self.include), "exclude": list(self.exclude)}
+        named |= {"include": list(self.include), "exclude": list(self.exclude), "refit": self.refit}
+        named |= {"method's arguments": _described(_arguments(self.method)), "allocation": _described(self.allocation)}
+        named |= {"reconstruction": _described(self.reconstruction), "learn": _described(self.learning)}
+        keys = ("calibration_samples", "calibration_precision", "dense_targets", "weigh_outputs", "quantize")
+        return named | {key: _described(getattr(self.options, key)) for key in keys}
+
+    def check_weights(self, network: nn.Module) -> None:
+        check_present(network, self.calibrates)
 
     def checked_scope(self, network: nn.Module) -> Scope:
         """Find the targets, and refuse weights that can't be pruned."""
-        check_present(network, self.calibrates)
         quantised = quantised_layers(network)
         if self.changes_shapes:
             refuse_quantised(quantised)
@@ -253,6 +277,23 @@ class Settings:
                 f"leave them out, as in --pruning.exclude='[{misfits[0].name}]'."
             )
         self.allocation.check(scope.targets, self.sparsity)
+
+
+def _arguments(instance: Any) -> dict[str, Any]:
+    """Those of its constructor that it keeps under the same names."""
+    names = inspect.signature(type(instance)).parameters
+    return {name: value for name, value in getattr(instance, "__dict__", {}).items() if name in names}
+
+
+def _described(value: Any) -> str:
+    """As text that is the same in another process."""
+    if isinstance(value, Method | Allocation | Reconstruction | Learning):
+        return type(value).__name__ + _described(_arguments(value))
+    if isinstance(value, dict):
+        return f"({', '.join(f'{key}={_described(item)}' for key, item in value.items())})"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_described, value))}]"
+    return str(value) if isinstance(value, numbers.Number | str | None) else type(value).__name__
 
 
 def _sparsity(sparsity: float | None, pattern: Pattern | Units) -> float:

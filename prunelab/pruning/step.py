@@ -30,7 +30,7 @@ from prunelab.pruning.calibration.statistics import InputStatistics, Need, Needs
 from prunelab.pruning.journal import Journal
 from prunelab.pruning.masks import Masks, pack_bits, unpack_bits
 from prunelab.pruning.methods.admm import ADMM
-from prunelab.pruning.methods.base import ScoredMethod
+from prunelab.pruning.methods.base import ScoredMethod, solves_as
 from prunelab.pruning.methods.scored import Minitron, Random
 from prunelab.pruning.methods.sparsegpt import SparseGPT
 from prunelab.pruning.patterns.quota import Quota
@@ -202,7 +202,7 @@ class PruningStep:
             weight = weight if isinstance(method, ScoredMethod) else weight.float()  # the statistics' dtype
             rounds = self.settings.needs.gram and not self.settings.reconstruction
             grid, outputs = self.grid if self.grid and rounds and divides(target) else None, importance.of_layer(target)
-            if grid and outputs is None and type(method) is SparseGPT:
+            if grid and outputs is None and isinstance(method, SparseGPT) and solves_as(method, SparseGPT):
                 solved, mask = method.sweep(weight, inputs, quota, grid)
                 solved, grid = descended(weight, solved, mask, inputs, grid), None
             elif outputs is None:

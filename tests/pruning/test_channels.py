@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from prunelab import InputError, LeNet, ResidualCNN, load, prune
-from prunelab.export.writing import write_export
+from prunelab.export.writing import Provenance, write_export
 from tests.support import same_weights, snapshot, tiny_resnet
 
 IMAGES = torch.rand(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -68,7 +68,7 @@ def test_grouped_and_depthwise_convolutions_shrink_and_reload(tmp_path):
     network = grouped()
     halve(network)
     assert [tuple(network[i].weight.shape[:2]) for i in (0, 2, 3, 7)] == [(8, 3), (8, 1), (4, 2), (5, 16)]
-    write_export(tmp_path / "model", network, torch.float32, None, None, IMAGES)
+    write_export(tmp_path / "model", network, torch.float32, None, Provenance(), IMAGES)
     torch.testing.assert_close(load(tmp_path / "model", grouped())(IMAGES), network(IMAGES))
 
 

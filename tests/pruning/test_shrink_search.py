@@ -242,7 +242,5 @@ def test_a_class_of_ones_own_loses_neurons_but_no_hidden_channels():
 
 
 def test_a_config_that_cannot_be_shortened_is_refused():
-    with pytest.raises(InputError, match="settings for each layer"):
-        prune(
-            tiny_lm("gpt_neo", attention_types=[[["global", "local"], 1]]), sparsity=0.5, pattern="layers", refit=False
-        )
+    with pytest.raises(InputError, match="depends on its depth"):
+        prune(tiny_lm(scale_attn_by_inverse_layer_idx=True), sparsity=0.5, pattern="layers", refit=False)

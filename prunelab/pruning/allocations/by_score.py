@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_fraction, check_positive
+from prunelab.core.precision import cholesky_inverse
 from prunelab.models.blocks import find_blocks
 from prunelab.models.targets import Target
 from prunelab.pruning.allocations.base import Allocation, Survey
@@ -122,7 +123,7 @@ def _unexplained(inputs: InputStatistics) -> Tensor:
 
     def compute() -> Tensor:
         correlation, scale = damped_correlation(inputs, _DAMPING)
-        return scale.square() / torch.cholesky_inverse(cholesky(inputs, correlation)).diagonal()
+        return scale.square() / cholesky_inverse(cholesky(inputs, correlation)).diagonal()
 
     return inputs.shared("unexplained", compute)
 

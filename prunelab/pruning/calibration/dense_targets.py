@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.core.precision import columns_of, linear, wide_product
+from prunelab.core.precision import cholesky_solve, columns_of, linear, wide_product
 from prunelab.models.batches import first_tensor, real_tokens, sample_count, without_padding
 from prunelab.models.targets import Target, is_projection
 from prunelab.pruning.calibration.damping import cholesky, damped_correlation
@@ -64,7 +64,7 @@ def _least_squares(statistics: InputStatistics, pull: Tensor) -> Tensor:
         return cholesky(statistics, correlation), scale
 
     factor, scale = statistics.shared("dense targets", factorise)
-    return torch.cholesky_solve((pull / scale).T, factor).T / scale
+    return cholesky_solve((pull / scale).T, factor).T / scale
 
 
 def _stream_writers(segment: Segment) -> list[nn.Module]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prunelab.core.errors import check_at_least
-from prunelab.core.precision import eigh, linear
+from prunelab.core.precision import cholesky_inverse, eigh, linear
 from prunelab.models.targets import zero_outside
 from prunelab.pruning.calibration.damping import cholesky, damped_correlation, enough_damping
 from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
@@ -48,7 +48,7 @@ class ADMM(Method):
         correlation, scale = self._correlation(inputs)
 
         def pull_at(penalty: float) -> Pull:
-            inverse = torch.cholesky_inverse(cholesky(inputs, correlation.clone(), penalty)).mul_(penalty)
+            inverse = cholesky_inverse(cholesky(inputs, correlation.clone(), penalty)).mul_(penalty)
             return partial(linear, weight=inverse.T.contiguous())  # symmetric, and stored by columns
 
         return self._iterate(weight, scale, quota, pull_at)

@@ -51,3 +51,10 @@ class ScoredMethod(Method):
                 f"{type(self).__name__}.score must return finite scores shaped like the weight, {tuple(weight.shape)}."
             )
         return scores.to(weight.dtype)
+
+
+def solves_as(method: Method, kind: type[Method]) -> bool:
+    """Whether a method is of that class, or of a subclass that changes nothing about how it prunes."""
+    hooks = ("needs", "score", "solve", "solve_weighed", "sparsity_stages")
+    own = type(method)
+    return issubclass(own, kind) and all(getattr(own, hook, None) is getattr(kind, hook, None) for hook in hooks)

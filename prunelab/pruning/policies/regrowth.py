@@ -37,6 +37,8 @@ class Regrowth(MaskPolicy):
             raise InputError(f"regrowth.fraction is {self.fraction}, but it is a share above 0 and up to 1.")
         if not self.frequency >= 1:
             raise InputError(f"regrowth.frequency is {self.frequency}, but it must be 1 or more.")
+        if self.end_step is not None and self.end_step % 1:
+            raise InputError(f"regrowth.end_step is {self.end_step}, but it must be a whole number of steps.")
         self.last_step = self.end_step
 
     @property

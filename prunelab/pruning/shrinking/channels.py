@@ -19,7 +19,7 @@ from prunelab.models.scope import find_scope, model_to_shrink
 from prunelab.models.slicing import resize
 from prunelab.models.targets import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Target, is_matrix_layer
 from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
-from prunelab.pruning.shrinking.rehearsal import all_outputs, comparable_outputs, copy_of, difference
+from prunelab.pruning.shrinking.rehearsal import all_outputs, comparable_outputs, copy_of, difference, zero_inputs
 from prunelab.pruning.shrinking.units import highest
 
 _NOT_TRACED = "no output depends on its channels"
@@ -178,7 +178,7 @@ class Channels(Shrinker):
                 for dependency, channels in chain.from_iterable(self._going(graph, copy, kept)):
                     layer = dependency.target.module
                     if is_matrix_layer(layer) and graph.is_in_channel_pruning_fn(dependency.handler):
-                        hooks.enter_context(layer.register_forward_pre_hook(partial(_zero_inputs, channels)))
+                        hooks.enter_context(layer.register_forward_pre_hook(partial(zero_inputs, channels)))
                 zeroed = [comparable_outputs(copy, self._example, mode) for mode in self._modes]
             self._cut(copy, kept)
             removed = [comparable_outputs(copy, self._example, mode) for mode in self._modes]
@@ -214,11 +214,6 @@ def _runs_in_training(network: nn.Module, example: Any) -> bool:
 
 def _is_computed(layer: nn.Module) -> bool:
     return is_matrix_layer(layer) and "weight" not in dict(layer.named_parameters(recurse=False))
-
-
-def _zero_inputs(channels: list[int], layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    axis = -1 - len(getattr(layer, "kernel_size", ()))
-    return args[0].index_fill(axis, torch.tensor(channels, device=args[0].device), 0), *args[1:]
 
 
 def _coupled(graph: Any, layer: nn.Module, channels: Sequence[int]) -> Any:

@@ -1,12 +1,15 @@
 """A transformer's whole blocks."""
 
-from typing import cast
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prunelab.models.batches import real_tokens
+from prunelab.models.batches import first_tensor, real_tokens
 from prunelab.models.blocks import find_stacks
 from prunelab.models.blueprint import ConfigChanges
 from prunelab.models.divergence import as_rows
@@ -14,8 +17,8 @@ from prunelab.pruning.calibration.segments import IsolatedBlock
 from prunelab.pruning.shrinking.base import Kept
 from prunelab.pruning.shrinking.units import RankedAhead, Transformer, UnavailableError
 
-DENSE_INDEX = "_dense_index"  # on each surviving block, for distillation to find its twin
-_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
+# Lists that may be as long as the stack by chance.
+_NOT_BY_LAYER = re.compile(r"_ids?$|_tokens$|^architectures$|^(conv|tdnn|_?out|stage)_|_size$|_section$")
 
 
 class Layers(RankedAhead):
@@ -35,6 +38,11 @@ class Layers(RankedAhead):
         self.stack, self.place = next(
             (each, name) for each, name in model.names.items() if list(each.children()) == self.blocks
         )
+        self._by_layer = {
+            key: values
+            for key, values in vars(model.config).items()
+            if isinstance(values, list | tuple) and len(values) == self.size and not _NOT_BY_LAYER.search(key)
+        }
         if model.blueprint.configured(self.changes(max(1, self.size - 1))) is None:
             raise UnavailableError("the config has settings for each layer that prunelab can't shorten")
         inside = set(self.stack.parameters())
@@ -45,16 +53,33 @@ class Layers(RankedAhead):
         return self._changes(list(range(size)))
 
     def _changes(self, indices: list[int]) -> ConfigChanges:
-        lists = {key: values for key in _BY_LAYER if (values := getattr(self.model.config, key, None))}
-        return {key: [values[i] for i in indices] for key, values in lists.items()} | {
-            "num_hidden_layers": len(indices)
-        }
+        changes: dict[str, Any] = {"num_hidden_layers": len(indices)}
+        for key, values in self._by_layer.items():
+            changes[key] = [values[index] for index in indices]
+        return changes
 
     def counts(self) -> dict[str, int]:
         return {self.place: len(list(self.stack.children()))}
 
     def nearest(self, wanted: float) -> int:
         return max(1, self.size - round(self.size - wanted))
+
+    def trials(self, size: int) -> list[Kept]:
+        """The first blocks go, or the last. Or the second does, which shifts any pattern that repeats."""
+        blocks = list(range(self.size))
+        choices = (blocks[-size:], blocks[:size], [0, *blocks[2:]][:size])
+        return [{self.place: list(choice)} for choice in dict.fromkeys(map(tuple, choices))]
+
+    @contextmanager
+    def silenced(self, kept: Kept) -> Iterator[None]:
+        def pass_on(block: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            hidden = first_tensor((args, kwargs))
+            return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+
+        with ExitStack() as hooks:
+            for index in set(range(self.size)) - set(kept[self.place]):
+                hooks.enter_context(self.blocks[index].register_forward_hook(pass_on, with_kwargs=True))
+            yield
 
     def rank_by_weights(self) -> None:
         matrices = ([weight for weight in block.parameters() if weight.ndim > 1] for block in self.blocks)
@@ -74,7 +99,7 @@ class Layers(RankedAhead):
         del cast(nn.ModuleList, self.stack)[:]
         for position, index in enumerate(indices := kept[self.place]):
             self.stack.add_module(str(position), self.blocks[index])
-            vars(self.blocks[index])[DENSE_INDEX] = index
+
             for module in self.blocks[index].modules():
                 if hasattr(module, "layer_idx"):
                     vars(module)["layer_idx"] = position

@@ -1,19 +1,27 @@
 """The experts of a mixture, ranked as in REAP (Lasby et al., 2025)."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from prunelab.compat.overrides import Interceptor
 from prunelab.models.batches import real_tokens, without_padding
 from prunelab.models.blueprint import ConfigChanges
+from prunelab.models.modes import method_replaced
 from prunelab.models.slicing import keep
 from prunelab.pruning.calibration.segments import IsolatedBlock
 from prunelab.pruning.shrinking.base import Kept
 from prunelab.pruning.shrinking.units import RankedAhead, Transformer, UnavailableError
 
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+_TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_NEVER = -1e4  # a router's logit
 
 
 class Experts(RankedAhead):
@@ -26,7 +34,9 @@ class Experts(RankedAhead):
             raise UnavailableError("the model isn't a mixture of experts")
         if (getattr(config, "n_group", None) or 1) > 1:
             raise UnavailableError("the model's router chooses among groups of experts")
-        self._key, self.size, self._least = key, getattr(config, key), getattr(config, "num_experts_per_tok", 1)
+        self._key, self.size = key, getattr(config, key)
+        routed = [getattr(config, name, None) or 1 for name in _TOP_K_KEYS]
+        self._least = max(max(each) if isinstance(each, list) else each for each in routed)
         self.axes = {name: found[0] for name, found in model.blueprint.axes(self.changes(self.size + 1)).items()}
         self._holders = {
             model.owner(name): model.names[model.owner(name)] for name in self.axes if model.tensor(name).ndim == 3
@@ -66,11 +76,43 @@ class Experts(RankedAhead):
                     tokens += experts.bincount(minlength=self.size)
             self.scores[self._holders[holder]] = sums / tokens.clamp(min=1)
 
+    def silenced(self, kept: Kept) -> AbstractContextManager[None]:
+        """The routers never choose the others."""
+        modules = {name: module for module, name in self.model.names.items()}
+        forwards = {}
+        for place, tensors in self._tensors.items():
+            mixture = modules[place.rpartition(".")[0]]
+            going = sorted(set(range(self.size)) - set(kept[place]))
+            routers = {tensor.shape for tensor, _ in tensors if tensor.ndim == 2}
+            forwards[mixture] = partial(_Unrouted(self.size, going, routers).run, mixture.forward)
+        return method_replaced("forward", forwards)
+
     def cut(self, kept: Kept) -> None:
         for place, tensors in self._tensors.items():
             for tensor, axis in tensors:
                 keep(tensor, axis, kept[place])
         self.model.blueprint.adopt(self.changes(len(kept[place])))
+
+
+class _Unrouted(Interceptor):
+    """Lowers some experts' logits, and their scores again where those are ranked, as a bias may have been added."""
+
+    def __init__(self, size: int, going: list[int], routers: set[torch.Size]) -> None:
+        super().__init__()
+        self._size, self._going, self._routers = size, torch.tensor(going, dtype=torch.long), routers
+
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return forward(*args, **kwargs)
+
+    def call(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if func in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._size:
+            return func(self._lowered(args[0]), *args[1:], **kwargs)
+        output = func(*args, **kwargs)
+        return self._lowered(output) if func is functional.linear and args[1].shape in self._routers else output
+
+    def _lowered(self, scores: Tensor) -> Tensor:
+        return scores.index_fill(-1, self._going.to(scores.device), _NEVER)
 
 
 def _routed(segment: IsolatedBlock, index: int, holder: nn.Module) -> list[tuple[Tensor, Tensor]]:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from prunelab.core.precision import cholesky_inverse, cholesky_solve
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.damping import cholesky, damped_correlation, enough_damping
 from prunelab.pruning.calibration.statistics import InputStatistics
@@ -20,7 +21,7 @@ def refit(target: Target, aim: Tensor, inputs: InputStatistics, columns: list[in
         correlation, scale = damped_correlation(inputs, enough_damping(inputs, _DAMPING))
         wanted = correlation[columns] @ (aim * scale).T
         solved = torch.zeros_like(aim)
-        solved[:, columns] = torch.cholesky_solve(wanted, cholesky(inputs, correlation[columns][:, columns])).T
+        solved[:, columns] = cholesky_solve(wanted, cholesky(inputs, correlation[columns][:, columns])).T
         solved /= scale
     target.assign(solved * (target.matrix() != 0))  # earlier zeros stay zero
 
@@ -32,7 +33,7 @@ def removal_costs(aim: Tensor, inputs: InputStatistics, outputs: Tensor | None, 
     is only cheap while that other stays. Those that went cost minus infinity. `outputs` weighs the errors.
     """
     correlation, scale = damped_correlation(inputs, enough_damping(inputs, _DAMPING))
-    inverse, weight = torch.cholesky_inverse(cholesky(inputs, correlation)), aim * scale
+    inverse, weight = cholesky_inverse(cholesky(inputs, correlation)), aim * scale
     if outputs is not None:
         weight = outputs.sqrt()[:, None] * weight if outputs.ndim == 1 else torch.linalg.cholesky(outputs).T @ weight
     if span > 1:
@@ -50,4 +51,4 @@ def removal_costs(aim: Tensor, inputs: InputStatistics, outputs: Tensor | None, 
 
 
 def _solved(matrix: Tensor, right: Tensor) -> Tensor:
-    return torch.cholesky_solve(right, torch.linalg.cholesky(matrix))
+    return cholesky_solve(right, torch.linalg.cholesky(matrix))

@@ -35,6 +35,12 @@ def comparable_outputs(network: nn.Module, batch: Any, training: bool) -> list[T
         return all_outputs(network, batch, training)
 
 
+def zero_inputs(channels: list[int], layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A forward pre-hook, once it is given the channels."""
+    axis = -1 - len(getattr(layer, "kernel_size", ()))
+    return args[0].index_fill(axis, torch.tensor(channels, device=args[0].device), 0), *args[1:]
+
+
 def difference(found: list[Tensor], expected: list[Tensor]) -> str | None:
     if [output.shape for output in found] != [output.shape for output in expected]:
         return "an output would change its shape"

@@ -22,6 +22,7 @@ from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
 from prunelab.pruning.shrinking.channel_search import ChannelSearch
 from prunelab.pruning.shrinking.goal import SLACK, Shrinking, latency_share, parameter_count
 from prunelab.pruning.shrinking.plans import Plans
+from prunelab.pruning.shrinking.proof import PlanCheck, Proof
 from prunelab.pruning.shrinking.rehearsal import copy_of
 from prunelab.pruning.shrinking.solver import Sizes, Solver, rank
 from prunelab.pruning.shrinking.transformer import KINDS, TransformerShrinker
@@ -32,7 +33,9 @@ _JUDGING_TOKENS = 2048
 _TIMINGS = 4
 
 
-def shrinker_for_goal(store: WeightStore, goal: Shrinking, batch: Any, multiple: int) -> Shrinker:
+def shrinker_for_goal(
+    store: WeightStore, goal: Shrinking, batch: Any, multiple: int, check_plan: PlanCheck | None
+) -> Shrinker:
     if goal.latency and store.by_blocks:
         raise InputError("shrink.latency times the whole model on the device. Set model.offload to none.")
     model = model_to_shrink(store.network)
@@ -40,19 +43,24 @@ def shrinker_for_goal(store: WeightStore, goal: Shrinking, batch: Any, multiple:
         not goal.units and (model is None or model.config.model_type == "resnet")
     ):
         return ChannelSearch(store.network, goal, batch, multiple)
-    return UnitSearch(store.network, goal, multiple)
+    return UnitSearch(store.network, goal, multiple, batch, check_plan)
 
 
 class UnitSearch(TransformerShrinker):
     """Each kind is tried alone at two sizes. The mixture that should then do the least harm is tried too."""
 
-    def __init__(self, network: nn.Module, goal: Shrinking, multiple: int) -> None:
+    def __init__(
+        self, network: nn.Module, goal: Shrinking, multiple: int, batch: Any, check_plan: PlanCheck | None
+    ) -> None:
         if "channels" in (goal.units or ()):
             raise InputError("shrink.units has channels, which are for convolutional networks, beside other kinds.")
         kinds, reasons, self.goal = [], {}, goal
         for name in (name for name in KINDS if name in (goal.units or KINDS)):
             try:
-                kinds.append(KINDS[name](Transformer(network)))
+                kind = KINDS[name](Transformer(network))
+                self.proof = Proof(network, batch, check_plan)
+                self.proof.check(kind, kind.trial_size())
+                kinds.append(kind)
             except UnavailableError as error:
                 reasons[name] = str(error)
         if reasons and (goal.units or not kinds):
@@ -80,7 +88,7 @@ class UnitSearch(TransformerShrinker):
             return {"json": torch.tensor(list(json.dumps(self._search()).encode()), dtype=torch.uint8)}
 
         self.search = found = json.loads(bytes(context.journal.once("search", search)["json"].tolist()))
-        return Solver(self.model, self.kinds, found["sizes"], context).solve()
+        return self.proven(Solver(self.model, self.kinds, found["sizes"], context).solve())
 
     def _search(self) -> dict[str, Any]:
         goal, plans, self._trials = self.goal, self.plans, list[dict[str, Any]]()

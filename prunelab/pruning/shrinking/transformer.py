@@ -1,6 +1,7 @@
 """Remove a given share of one kind of a transformer's units."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -9,6 +10,7 @@ from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
 from prunelab.pruning.shrinking.depth import Layers
 from prunelab.pruning.shrinking.experts import Experts
 from prunelab.pruning.shrinking.hidden import Hidden
+from prunelab.pruning.shrinking.proof import PlanCheck, Proof
 from prunelab.pruning.shrinking.solver import Sizes, Solver, rank
 from prunelab.pruning.shrinking.units import Transformer, UnavailableError, Unit
 from prunelab.pruning.shrinking.width import Heads, Neurons
@@ -19,6 +21,7 @@ KINDS: dict[str, type[Unit]] = {kind.name: kind for kind in (Neurons, Hidden, He
 
 class TransformerShrinker(Shrinker):
     sizes: Sizes
+    proof: Proof
 
     def __init__(self, network: nn.Module, sparsity: float, kinds: Sequence[Unit]) -> None:
         self.kinds, self.model = kinds, kinds[0].model
@@ -29,7 +32,14 @@ class TransformerShrinker(Shrinker):
 
     def choose(self, context: ShrinkingContext) -> Kept:
         rank(self.kinds, context)
-        return Solver(self.model, self.kinds, self.sizes, context).solve()
+        return self.proven(Solver(self.model, self.kinds, self.sizes, context).solve())
+
+    def proven(self, kept: Kept) -> Kept:
+        """Each kind passed on other units. These may still be the ones that the model can't do without."""
+        fault = self.proof.fault(self.kinds, kept) if kept else None
+        if fault:
+            raise InputError(f"The units that were chosen can't be removed, as {fault}. Name others in shrink.units.")
+        return kept
 
     def cut(self, kept: Kept) -> None:
         for kind in self.kinds:
@@ -38,15 +48,20 @@ class TransformerShrinker(Shrinker):
 
 
 class OneKind(TransformerShrinker):
-    def __init__(self, network: nn.Module, sparsity: float, name: str) -> None:
+    def __init__(
+        self, network: nn.Module, sparsity: float, name: str, batch: Any | None, check_plan: PlanCheck | None
+    ) -> None:
         try:
+            self.proof = Proof(network, batch, check_plan)
             kind = KINDS[name](Transformer(network))
+            size = kind.nearest((1 - sparsity) * kind.size)
+            self.proof.check(kind, size)
         except UnavailableError as error:
             raise InputError(
                 f"pruning.pattern is {name}, but {error}. Use the shrink section, which finds what a model can lose."
             ) from error
         super().__init__(network, sparsity, [kind])
-        self.sizes = {name: (size := kind.nearest((1 - sparsity) * kind.size))}
+        self.sizes = {name: size}
         self.settle_on(
             [kind.size], [size], name, f"the nearest that the config can express keeps {size} of {kind.size}"
         )

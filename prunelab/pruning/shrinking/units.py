@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError
@@ -100,6 +102,24 @@ class Unit(ABC):
     @abstractmethod
     def cut(self, kept: Kept) -> None: ...
 
+    @abstractmethod
+    def silenced(self, kept: Kept) -> AbstractContextManager[Any]:
+        """Meanwhile the model, with its weights as they are, computes without the other units."""
+
+    def pick(self, scores: Tensor, size: int) -> list[int]:
+        """The units that stay."""
+        return highest(scores, size)
+
+    def trials(self, size: int) -> list[Kept]:
+        """Choices of that many units, on which to check that cutting is right."""
+        generator = torch.Generator().manual_seed(0)
+        return [{place: self.pick(torch.rand(self.size, generator=generator), size) for place in self.counts()}]
+
+    def trial_size(self) -> int:
+        """One that a search may well choose."""
+        smaller = [size for size in self.fast_sizes(1) if size < self.size]
+        return min(smaller, key=lambda size: abs(size - 0.7 * self.size), default=self.size)
+
     def sizes(self) -> list[int]:
         """What can be kept, from the most to the least."""
         return list(range(self.size, 0, -1))
@@ -137,4 +157,4 @@ class RankedAhead(Unit):
         """Add what one block shows to the scores."""
 
     def chosen(self, size: int) -> Kept:
-        return {place: highest(scores, size) for place, scores in self.scores.items()}
+        return {place: self.pick(scores, size) for place, scores in self.scores.items()}

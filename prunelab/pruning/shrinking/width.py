@@ -2,14 +2,19 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import product
 
+import torch
 from torch import Tensor, nn
 
 from prunelab.models.blueprint import ConfigChanges
 from prunelab.models.slicing import keep
 from prunelab.models.targets import Target, is_conv1d_projection, is_projection
 from prunelab.pruning.shrinking.base import Kept
+from prunelab.pruning.shrinking.rehearsal import zero_inputs
 from prunelab.pruning.shrinking.units import Transformer, UnavailableError, Unit, highest
 
 _WIDTH_KEYS = ["intermediate_size", "shared_expert_intermediate_size", "hidden_dim", "n_inner", "d_ff", "ffn_dim"]
@@ -28,7 +33,8 @@ class Width(Unit):
     feeders: dict[Target, list[tuple[Tensor, int]]]
 
     @abstractmethod
-    def pick(self, scores: Tensor, size: int) -> list[int]: ...
+    def rows_of(self, units: list[int], length: int) -> list[int]:
+        """Where those units lie along a feeder's axis of that length."""
 
     def counts(self) -> dict[str, int]:
         return {reader.name: reader.shape[1] // self.span for reader in self.readers}
@@ -38,18 +44,25 @@ class Width(Unit):
 
     def weight_squares(self, reader: Target) -> Tensor:
         """For each unit."""
-        squares = reader.matrix().square().sum(0)
+        squares = reader.matrix().square().sum(0).view(-1, self.span).sum(1)
         for weight, axis in (pair for pair in self.feeders[reader] if pair[0].ndim == 2):
-            squares += weight.detach().float().square().sum(1 - axis).view(-1, len(squares)).sum(0)
-        return squares.view(-1, self.span).sum(1)
+            rows = torch.tensor([self.rows_of([unit], weight.shape[axis]) for unit in range(self.size)])
+            squares += weight.detach().float().square().sum(1 - axis)[rows].sum(1)
+        return squares
+
+    @contextmanager
+    def silenced(self, kept: Kept) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for reader in self.readers:
+                going = self.features(sorted(set(range(self.size)) - set(kept[reader.name])))
+                hooks.enter_context(reader.module.register_forward_pre_hook(partial(zero_inputs, going)))
+            yield
 
     def cut(self, kept: Kept) -> None:
-        width = self.size * self.span
         for reader in self.readers:
-            features = self.features(kept[reader.name])
-            keep(reader.weight, _input_axis(reader.module), features)
-            for weight, axis in self.feeders[reader]:  # a fused layer has each unit once for the gate, and once more
-                keep(weight, axis, [start + each for start in range(0, weight.shape[axis], width) for each in features])
+            keep(reader.weight, _input_axis(reader.module), self.features(kept[reader.name]))
+            for weight, axis in self.feeders[reader]:
+                keep(weight, axis, self.rows_of(kept[reader.name], weight.shape[axis]))
 
 
 class Neurons(Width):
@@ -84,8 +97,9 @@ class Neurons(Width):
     def nearest(self, wanted: float) -> int:
         return max(1, self.size - round(self.size - wanted))
 
-    def pick(self, scores: Tensor, size: int) -> list[int]:
-        return highest(scores, size)
+    def rows_of(self, units: list[int], length: int) -> list[int]:
+        """A fused layer has all the neurons for the gate, and then all of them again."""
+        return [start + unit for start in range(0, length, self.size) for unit in units]
 
     def cut(self, kept: Kept) -> None:
         super().cut(kept)
@@ -114,6 +128,11 @@ class Heads(Width):
         self.feeders = {reader: self._beside(reader, "q_proj") for reader in self.readers}
         self._keys_and_values = {reader: self._beside(reader, "k_proj", "v_proj") for reader in self.readers}
         self._shapes = {groups * members: (groups, members) for groups, members in self._shrinking_shapes()}
+
+    def rows_of(self, units: list[int], length: int) -> list[int]:
+        """A gated head has its gate right after its queries."""
+        rows = length // self.size
+        return [unit * rows + offset for unit in units for offset in range(rows)]
 
     def _beside(self, reader: Target, *names: str) -> list[tuple[Tensor, int]]:
         wanted = [f"{reader.name.rpartition('.')[0]}.{name}" for name in names]
