@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities.seed import isolate_rng
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_model
 from torch import nn
 
+from prunelab.compat.lightning import isolate_rng
 from prunelab.core.errors import InputError, first_line
 from prunelab.finetune.adapter import Adapter
 from prunelab.finetune.extension import Extended, Extension

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.models.batches import LABEL_KEYS, call, positional_inputs, prediction
+from prunelab.models.batches import NOT_INPUTS, call, positional_inputs, prediction
 
 InputShapes = list[dict[str, Any]]  # each input's name (None if it is positional), shape, dtype and highest value
 
 
 def describe_inputs(network: nn.Module, batch: Any) -> InputShapes:
     named: list[tuple[str | None, Any]] = (
-        [(name, value) for name, value in batch.items() if name not in LABEL_KEYS]
+        [(name, value) for name, value in batch.items() if name not in NOT_INPUTS]
         if isinstance(batch, Mapping)
         else [(None, value) for value in positional_inputs(network, batch)]
     )

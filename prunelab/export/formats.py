@@ -8,9 +8,10 @@ from typing import Any, Literal
 from torch import nn
 
 from prunelab.core.errors import InputError, check_choice
-from prunelab.core.files import atomic, size_of
+from prunelab.core.files import size_of
 from prunelab.core.notes import note, withdraw
-from prunelab.export.checksums import Exports, checksums
+from prunelab.export.checksums import Exports, checksums, is_as_written, replacing
+from prunelab.export.gguf_architectures import unfit_setting
 from prunelab.export.loading import EXPORT_FOLDER, PACKED_FOLDER
 from prunelab.export.to_gguf import GGUFType, check_gguf, write_gguf
 from prunelab.export.to_onnx import check_onnx, write_onnx
@@ -49,17 +50,31 @@ class Formats:
         if "onnx" in self.names:
             check_onnx(network)
 
+    def fault_in_plan(self, network: nn.Module) -> str | None:
+        """Why a smaller model couldn't be written, if it couldn't."""
+        setting = unfit_setting(network) if "gguf" in self.names else None
+        return setting and f"export.formats has gguf, which can't express a model with {setting}"
+
+    def check_room(self, run: Path, exports: Exports) -> None:
+        for name in self.names:
+            path = run / PATHS[name]
+            if name != "safetensors" and path.exists() and not is_as_written(path, name, exports):
+                raise InputError(f"{path} holds something that prunelab didn't write there. Move it away first.")
+
     def write(self, run: Path, exports: Exports) -> None:
         """Convert the export in a run's folder, and enter what was written."""
         for name in (name for name in dict.fromkeys(self.names) if name != "safetensors"):
-            self.convert(run / EXPORT_FOLDER, name, run / PATHS[name])
+            path = run / PATHS[name]
+            self.convert(run / EXPORT_FOLDER, name, path, is_ours=path.exists() and is_as_written(path, name, exports))
             enter_export(run, name, exports)
             if name == "gguf":
                 exports["gguf_type"] = self.gguf_type or "F16"
 
-    def convert(self, source: Path, name: str, path: Path, network: nn.Module | None = None) -> None:
+    def convert(
+        self, source: Path, name: str, path: Path, network: nn.Module | None = None, is_ours: bool = False
+    ) -> None:
         """`network` is one to load the weights into, where the export doesn't say how to build it."""
-        with atomic(path) as partial:
+        with replacing(path, is_ours) as partial:
             if name != "gguf":
                 return {"packed": write_packed, "onnx": write_onnx}[name](source, partial, network)
             withdraw(_UNQUANTISED)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ _BY_CLASS = {"LlamaForCausalLM": "llama", "MistralForCausalLM": "llama", "GPT2LM
 _BY_CLASS |= {f"{name}ForCausalLM": name.lower() for name in ("Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3")}
 _ROTARY_SCALINGS = {"llama": ("linear", "llama3"), "gemma3": ("linear",), "phi3": ("longrope",)}
 _LAYERS_PER_FULL_ATTENTION = {"gemma2": 2, "gemma3": 6}
+_LAYERS_AT_27B = {"gemma2": 46, "gemma3": 62}  # by which llama.cpp knows the one size that scales attention otherwise
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
 
 
@@ -21,9 +22,23 @@ def architecture_of(network: nn.Module) -> str:
     if (name := _BY_CLASS.get(type(network).__name__)) is None:
         raise InputError(
             "The format gguf is for Llama and Mistral, Qwen 2 and 3, Gemma 1 to 3, Phi-3 and GPT-2 models, "
-            f"not {type(network).__name__}. Use packed."
+            f"without vision, not {type(network).__name__}. Use packed."
         )
-    config: Any = network.config
+    setting = unfit_setting(network)
+    if setting:
+        raise InputError(f"The format gguf can't express this model, which has {setting}. Use packed.")
+    return name
+
+
+def unfit_setting(network: nn.Module) -> str | None:
+    """One that llama.cpp would ignore, or fail on."""
+    name, config = _BY_CLASS.get(type(network).__name__), cast(Any, network.config)
+    if name is None:
+        return None
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    assumed_scale = config.hidden_size // heads if config.num_hidden_layers == _LAYERS_AT_27B.get(name) else head_size
+    window = getattr(config, "sliding_window", None)
     activation = next(
         filter(None, (getattr(config, key, None) for key in ("hidden_activation", "hidden_act", "activation_function")))
     )
@@ -31,17 +46,21 @@ def architecture_of(network: nn.Module) -> str:
     sliding = [kind == "sliding_attention" for kind in getattr(config, "layer_types", None) or ()]
     unusual = {
         f"the activation {activation}": activation not in (_TANH_GELUS if name.startswith("g") else ("silu",)),
-        "a sliding window": not period and name != "phi3" and getattr(config, "sliding_window", None),
+        "a sliding window": not period and window and window < config.max_position_embeddings,
         "its sliding windows in another order": period
         and sliding != [(i + 1) % period > 0 for i in range(len(sliding))],
         f"{rope} rotary scaling": rope not in ("default", *_ROTARY_SCALINGS.get(name, ())),
         "its own scale of attention": getattr(config, "scale_attn_by_inverse_layer_idx", False)
         or not getattr(config, "scale_attn_weights", True)
-        or (period and config.query_pre_attn_scalar != config.head_dim),
+        or (period and config.query_pre_attn_scalar != assumed_scale),
+        "heads that don't fill the hidden size": name in ("qwen2", "phi3") and heads * head_size != config.hidden_size,
+        "a head that isn't tied to its embedding": name in ("gemma", "gemma2") and not config.tie_word_embeddings,
+        "biases that llama.cpp doesn't read": name not in ("llama", "qwen2", "gpt2")
+        and any(path.endswith(".bias") for path, _ in network.named_parameters()),
+        "attention in both directions": getattr(config, "use_bidirectional_attention", False),
+        "rotary angles on part of each head": name != "phi3" and _rotary(config).get("partial_rotary_factor", 1) != 1,
     }
-    if found := [what for what, present in unusual.items() if present]:
-        raise InputError(f"The format gguf can't express this model, which has {found[0]}. Use packed.")
-    return name
+    return next((what for what, present in unusual.items() if present), None)
 
 
 def add_shape(writer: Any, name: str, config: Any) -> None:

@@ -8,6 +8,7 @@ from prunelab.core.errors import InputError
 
 _LLAMA_3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 _QWEN_SPLIT = _LLAMA_3_SPLIT.replace("{1,3}", "")
+_PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # GGUF's types of token
 
 
@@ -49,7 +50,11 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
 
     writer.add_tokenizer_model("llama" if rule == "default" else "gpt2")
     writer.add_tokenizer_pre(rule)
-    writer.add_token_list([by_id.get(index, f"[PAD{index}]") for index in range(size)])
+    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
+    if rule == "default":  # llama.cpp looks for added tokens in the text before it turns spaces into ▁
+        for index in (index for index, token in added.items() if _stands_for_spaces(token, tokenizer)):
+            tokens[index] = tokens[index].replace("▁", " ")
+    writer.add_token_list(tokens)
     writer.add_token_types([kind(index) for index in range(size)])
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in _definition(tokenizer)["model"]["merges"]]
     if rule == "default":  # llama.cpp merges the pair whose result scores highest
@@ -65,6 +70,27 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
     writer.add_add_bos_token(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
     if isinstance(tokenizer.chat_template, str):
         writer.add_chat_template(tokenizer.chat_template)
+    elif tokenizer.chat_template:
+        writer.add_chat_template([{"name": name, "template": each} for name, each in tokenizer.chat_template.items()])
+
+
+def strips_spaces(tokenizer: Any) -> bool:
+    """Whether added tokens swallow the spaces after them. llama.cpp has that only as Phi-3 does it."""
+    added = [token for token in tokenizer.added_tokens_decoder.values() if token.content != tokenizer.mask_token]
+    stripping = {token.content for token in added if token.rstrip}
+    as_in_phi3 = {token.content for token in added} - set(_PHI3_PLAIN)
+    is_phi3 = stripping == as_in_phi3 and {"</s>", *_PHI3_PLAIN} <= tokenizer.get_vocab().keys()
+    if any(token.lstrip for token in added) or (stripping and not is_phi3):
+        raise InputError(
+            "The format gguf can't express this tokenizer, whose added tokens swallow the spaces beside them. "
+            "Use packed."
+        )
+    return bool(stripping)
+
+
+def _stands_for_spaces(token: Any, tokenizer: Any) -> bool:
+    spelled = token.content.replace("▁", " ")
+    return not token.special and spelled != token.content and token.content in tokenizer.tokenize(f"a{spelled}a")
 
 
 def _definition(tokenizer: Any) -> dict[str, Any]:

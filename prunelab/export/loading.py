@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from prunelab.compat.transformers import build_model
+from prunelab.compat.transformers import build_model, loaded_names
 from prunelab.core.errors import InputError, check_choice, first_line, required
 from prunelab.core.paging import Spill, spiller
 from prunelab.export.additions import with_additions
-from prunelab.export.manifest import read_manifest
+from prunelab.export.manifest import check_seal, read_manifest
 from prunelab.export.packed import PACKED_WEIGHTS, read_packed, read_stored
 from prunelab.models.pretrained import (
     is_gguf,
@@ -55,11 +55,13 @@ def load(
     check_choice("runtime", runtime, Runtime)
     device = torch.device(device)
     with trusting(trust_remote_code):
+        if runtime == "dense" or device.type != "cpu":
+            check_seal(Path(export_in(os.fspath(path))))
         if runtime == "dense":
-            loaded = _load_dense(path, network)
+            loaded = load_dense(path, network)
             return loaded if device.type == "cpu" else loaded.to(device)
         if device.type != "cpu":
-            return to_semi_structured(_load_dense(path, network), device)
+            return to_semi_structured(load_dense(path, network), device)
         required("llvmlite", "The sparse runtime", "runtime")
         return _load_sparse(packed_in(path), network)
 
@@ -84,24 +86,31 @@ def _load_sparse(folder: Path, network: nn.Module | None) -> nn.Module:
 
     if (read_manifest(folder) or {}).get("additions"):
         raise InputError(f"{folder} has adapters or prompts, which the sparse runtime can't run. Fine-tune with LoRA.")
+    check_seal(folder)
     try:
         stored = dict(read_stored(folder / PACKED_WEIGHTS))
     except (OSError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{folder / PACKED_WEIGHTS} can't be loaded: {first_line(error, 2)}") from error
     if network is not None or not (folder / "config.json").is_file():
-        network = _load_dense(folder, network)
+        network = load_dense(folder, network)
         return convert(network, packable(network, stored))
     with torch.device("meta"):
         empty = build_model(*read_config(str(folder), None), torch.float32)
-    packed = packable(empty, stored)
-    # Memory that is never written takes no room, so empty tensors can stand in for the packed ones.
-    weights = {name: torch.empty(each.shape, dtype=each.dtype) for name, each in packed.items()}
-    for name in stored.keys() - packed.keys():
-        weights[name] = each.clone() if isinstance(each := stored[name], Tensor) else each.unpacked()
+    # Some tensors have other names on disk. Those that transformers joins or splits can't stay packed.
+    names, as_stored = loaded_names(empty, stored), loaded_names(empty, stored, only_renamed=True)
+    packed = packable(empty, {as_stored.get(key, f"{key} as stored"): stored[key] for key in names})
+    weights = {}
+    for key in names:
+        each = stored[key]
+        if as_stored.get(key) in packed:  # memory that is never written takes no room
+            weights[key] = torch.empty(each.shape, dtype=each.dtype)
+        else:
+            weights[key] = each.clone() if isinstance(each, Tensor) else each.unpacked()
     return convert(load_pretrained(str(folder), weights=weights), packed)
 
 
-def _load_dense(path: str | os.PathLike[str], network: nn.Module | None) -> nn.Module:
+def load_dense(path: str | os.PathLike[str], network: nn.Module | None, dtype: torch.dtype | None = None) -> nn.Module:
+    """Without a look at its checksums. `dtype` is for a Hugging Face model."""
     folder = Path(export_in(os.fspath(path)))
     if is_gguf(folder):
         return _handed_over(load_gguf(folder), network)
@@ -116,11 +125,11 @@ def _load_dense(path: str | os.PathLike[str], network: nn.Module | None) -> nn.M
     file = folder / (PACKED_WEIGHTS if manifest and manifest["format"] == "packed" else WEIGHTS)
     additions = (manifest or {}).get("additions")
     if pretrained and file.name == WEIGHTS:
-        return _handed_over(with_additions(load_pretrained(str(folder)), additions, folder), network)
+        return _handed_over(with_additions(load_pretrained(str(folder), dtype), additions, folder), network)
     try:
         stored = load_file(file) if file.name == WEIGHTS else {name: tensor for name, tensor, _ in read_packed(file)}
         if pretrained:
-            base = load_pretrained(str(folder), weights=stored)
+            base = load_pretrained(str(folder), dtype, weights=stored)
             return _handed_over(with_additions(base, additions, folder), network)
         if network is None:
             network = _build((manifest or {})["network"], folder)
@@ -165,24 +174,30 @@ def open_network(name: str, dtype: torch.dtype | None, revision: str | None, pag
     `paged` is as in `load_pretrained`.
     """
     if is_gguf(Path(name)) or read_manifest(Path(name)):
-        network, spill = load_paged(Path(name)) if paged else load(name), spiller(paged)
-        for tensor in network.state_dict(keep_vars=True).values():  # not the rotary angles, which need float32
+        check_seal(Path(name))
+        network, spill = (load_paged if paged else load_dense)(Path(name), None, dtype), spiller(paged)
+        is_cast = Path(name, "config.json").is_file()  # by transformers, which knows what must stay in float32
+        others = getattr(network, "additions", nn.Module()) if is_cast else network
+        for tensor in others.state_dict(keep_vars=True).values():  # not the rotary angles, which need float32
             if tensor.is_floating_point() and dtype not in (None, tensor.dtype):
                 tensor.data = spill(tensor.data, dtype)
         return network
     return load_pretrained(name, dtype, revision, paged=paged)
 
 
-def load_paged(folder: Path, network: nn.Module | None = None) -> nn.Module:
-    """`load`, for reading only. A Hugging Face model's weights stay in their files."""
+def load_paged(folder: Path, network: nn.Module | None = None, dtype: torch.dtype | None = None) -> nn.Module:
+    """`load_dense`, for reading only. A Hugging Face model's weights stay in their files."""
     if network is not None or not (folder / "config.json").is_file():
-        return load(folder, network)
+        return load_dense(folder, network, dtype)
     manifest, weights = read_manifest(folder) or {}, None
     if manifest.get("format") == "packed":
         spill = Spill()
-        weights = {name: spill(tensor) for name, tensor, _ in read_packed(folder / PACKED_WEIGHTS)}
+        weights = {
+            name: spill(tensor, dtype if tensor.is_floating_point() and tensor.ndim > 1 else None)
+            for name, tensor, _ in read_packed(folder / PACKED_WEIGHTS)
+        }
     return with_additions(
-        load_pretrained(str(folder), weights=weights, paged=True), manifest.get("additions"), folder
+        load_pretrained(str(folder), dtype, weights=weights, paged=True), manifest.get("additions"), folder
     ).eval()
 
 

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from prunelab.core.errors import InputError
 from prunelab.core.files import check_version
 from prunelab.core.paging import mapped_tensors, spiller
 from prunelab.export.header import sort_metadata
@@ -40,6 +41,15 @@ def save_packed(tensors: Mapping[str, Tensor], file: Path, on_disk: bool = False
 
 def read_stored(file: Path) -> Iterator[tuple[str, Tensor | PackedTensor]]:
     """Each tensor as it is stored, mapped from the file."""
+    try:
+        yield from _entries(file)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{file} can't be loaded: it is damaged ({error!r:.100}). Export it again.") from error
+
+
+def _entries(file: Path) -> Iterator[tuple[str, Tensor | PackedTensor]]:
     with safe_open(file, "numpy") as stored:
         metadata = stored.metadata()
     check_version(int(metadata["format_version"]), _QUANTISED_VERSION, str(file))
@@ -53,7 +63,10 @@ def read_stored(file: Path) -> Iterator[tuple[str, Tensor | PackedTensor]]:
             grid = dict(grids.get(name, {}))
             dtype = getattr(torch, grid.pop("dtype")) if grid else values.dtype
             mask, scales = tensors[f"{name}:mask"], tensors.get(f"{name}:scales")
-            yield name, PackedTensor(tuple(shapes[name]), dtype, values, mask, scales, **grid)
+            packed = PackedTensor(tuple(shapes[name]), dtype, values, mask, scales, **grid)
+            if not packed.is_consistent():
+                raise ValueError(f"the mask of {name} doesn't match its values")
+            yield name, packed
 
 
 def read_packed(file: Path) -> Iterator[tuple[str, Tensor, int]]:

@@ -10,8 +10,11 @@ from torch import nn
 from prunelab.core.errors import InputError, check_choice
 from prunelab.export.formats import Format, Formats
 from prunelab.export.loading import EXPORT_FOLDER, find_tokenizer
+from prunelab.export.manifest import read_manifest
+from prunelab.export.source import public_name
 from prunelab.export.to_gguf import GGUFType
-from prunelab.export.writing import blank_copy, is_pretrained, write_export
+from prunelab.export.writing import Provenance, blank_copy, is_pretrained, write_export
+from prunelab.finetune.extension import base_of
 from prunelab.models.batches import leading
 from prunelab.models.weights import refuse_adapters
 from prunelab.pruning.masks import Masks
@@ -46,12 +49,15 @@ def save(
     if format == "onnx" and example is None:
         raise InputError("The format onnx needs the shapes of the inputs. Pass example=batch.")
     refuse_adapters(network)
+    name = getattr(base_of(network), "name_or_path", None)
+    origin = name and ((read_manifest(Path(name)) or {}).get("origin") or {"name": public_name(name)})
+    provenance = Provenance(details={"origin": origin or None}, own_tokenizer=tokenizer is None)
     tokenizer = tokenizer or find_tokenizer(network, None, None, None)
     formats.check(network, tokenizer)
     sample = None if example is None else leading(example, 1)
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         source = path if format == "safetensors" else Path(scratch, EXPORT_FOLDER)
-        write_export(source, network, None, tokenizer, None, sample)
+        write_export(source, network, None, tokenizer, provenance, sample)
         if source != path:
             formats.convert(source, format, path, None if is_pretrained(network) else blank_copy(network).cpu())

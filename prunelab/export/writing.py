@@ -1,9 +1,9 @@
 """Write the safetensors export, and check it before it gets its name."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,45 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from prunelab.core.errors import ExportError
-from prunelab.core.files import atomic
+from prunelab.core.notes import note
 from prunelab.core.paging import VALUES_AT_ONCE, spilling
 from prunelab.core.precision import FastProducts, is_finite
 from prunelab.evaluation.task import Task
 from prunelab.export.additions import save_additions
+from prunelab.export.checksums import replacing
 from prunelab.export.companions import copy_companions
 from prunelab.export.examples import describe_inputs
 from prunelab.export.header import sort_metadata
-from prunelab.export.loading import WEIGHTS, load, load_paged
-from prunelab.export.manifest import count_tensors, write_manifest
+from prunelab.export.loading import WEIGHTS, load_dense, load_paged
+from prunelab.export.manifest import count_tensors, seal, write_manifest
+from prunelab.export.source import Source, export_dtypes
 from prunelab.finetune.extension import Extended, base_of
 from prunelab.models.batches import call, moved, prediction
 from prunelab.models.modes import device_of, evaluating, substituted, without_cache
 from prunelab.models.store import WeightStore
 
 
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """What a run knows of how its network came about.
+
+    Attributes:
+        details: For the manifest.
+        own_tokenizer: Whether the tokenizer is the source model's, unchanged, so that its files can be copied.
+        untouched: The tensors that no step was to change.
+
+    """
+
+    details: Mapping[str, Any] = field(default_factory=dict)
+    own_tokenizer: bool = False
+    untouched: Collection[str] = ()
+
+
 def round_weights(network: nn.Module, dtype: torch.dtype) -> bool:
     """Round to the values that `dtype` can hold, keeping the tensors' own dtype. True if any changed."""
     changed = False
-    for tensor in (tensor.detach() for tensor in _stored_floats(network) if tensor.dtype != dtype):
+    others = [(tensor.detach(), own) for tensor, own in export_dtypes(network, dtype).items() if own != tensor.dtype]
+    for tensor, dtype in others:
         for part in tensor.view(-1).split(VALUES_AT_ONCE) if tensor.is_contiguous() else [tensor]:
             if not torch.equal(rounded := part.to(dtype).to(part.dtype), part):
                 if is_finite(part) and not is_finite(rounded):
@@ -47,16 +66,21 @@ def write_export(
     network: nn.Module,
     dtype: torch.dtype | None,
     tokenizer: Any | None,
-    recipe: dict[str, Any] | None,
+    provenance: Provenance,
     sample: Any | None,
     task: Task | None = None,
     store: WeightStore | None = None,
 ) -> None:
     """Export a network whose weights `dtype` can hold. `sample` is a batch to compare the outputs on."""
     base, store = base_of(network), store or WeightStore(network, device_of(network))
-    with atomic(folder) as partial:
+    source, dtypes = Source.of(network), export_dtypes(network, dtype)
+    if source and source.is_reshaped:
+        source.drop_draft_layers()
+        if unfit := [key for key in source.unused if key.endswith("weight")]:
+            note("Weights that transformers doesn't use were left out, as they don't fit the smaller model", *unfit)
+    with replacing(folder) as partial:
         partial.mkdir()
-        with _stored_as(network, dtype, store), spilling(store.on_disk):
+        with _stored_as(dtypes, store), spilling(store.on_disk):
             if isinstance(network, Extended):
                 save_additions(network, partial)
             if isinstance(base, PreTrainedModel):
@@ -64,12 +88,23 @@ def write_export(
             else:
                 save_model(network, str(partial / WEIGHTS))
                 sort_metadata(partial / WEIGHTS)  # which names the tied weights
-        if tokenizer is not None:
+        copies_tokenizer = source is not None and (tokenizer is None or provenance.own_tokenizer)
+        if tokenizer is not None and not copies_tokenizer:
             tokenizer.save_pretrained(partial)
-        if isinstance(base, PreTrainedModel):
-            copy_companions(base, partial)
-        write_manifest(partial, network, recipe, None if sample is None else describe_inputs(network, sample))
-        verify_export(partial, network, sample, is_pretrained(network) or recipe is not None, task, store)
+        if source:
+            if source.unused and not source.is_reshaped:
+                source.add_unused_to(partial)
+            is_image_processor = not hasattr(tokenizer, "get_vocab")
+            copy_companions(source, partial, copies_tokenizer or is_image_processor)
+            source.verify(partial, provenance.untouched)
+        write_manifest(
+            partial, network, None if sample is None else describe_inputs(network, sample), provenance.details
+        )
+        rebuild = is_pretrained(network) or provenance.details.get("network") is not None
+        # transformers would load a mixture of dtypes in one of them.
+        is_mixed = len(set(dtypes.values())) > 1 and all(tensor.dtype == torch.float32 for tensor in dtypes)
+        verify_export(partial, network, sample, rebuild, task, store, torch.float32 if is_mixed else None)
+        seal(partial)
 
 
 def verify_export(
@@ -79,9 +114,10 @@ def verify_export(
     rebuild: bool,
     task: Task | None = None,
     store: WeightStore | None = None,
+    dtype: torch.dtype | None = None,
 ) -> None:
     store = store or WeightStore(network, device_of(network))
-    reloaded = (load_paged if store.on_disk else load)(folder, None if rebuild else blank_copy(network))
+    reloaded = (load_paged if store.on_disk else load_dense)(folder, None if rebuild else blank_copy(network), dtype)
     if count_tensors(reloaded) != count_tensors(network):
         raise ExportError("The export, once reloaded, has other tensors or other zeros than the pruned network.")
     own = network.state_dict()
@@ -109,13 +145,11 @@ def is_pretrained(network: nn.Module) -> bool:
     return isinstance(base_of(network), PreTrainedModel)
 
 
-def _stored_as(network: nn.Module, dtype: torch.dtype | None, store: WeightStore) -> AbstractContextManager[None]:
-    spill, others = store.spiller(), (tensor for tensor in _stored_floats(network) if dtype not in (None, tensor.dtype))
-    return substituted({tensor: spill(tensor.detach(), dtype) for tensor in others})
-
-
-def _stored_floats(network: nn.Module) -> set[Tensor]:
-    return {tensor for tensor in network.state_dict(keep_vars=True).values() if tensor.is_floating_point()}
+def _stored_as(dtypes: Mapping[Tensor, torch.dtype], store: WeightStore) -> AbstractContextManager[None]:
+    spill = store.spiller()
+    return substituted(
+        {tensor: spill(tensor.detach(), dtype) for tensor, dtype in dtypes.items() if dtype != tensor.dtype}
+    )
 
 
 def blank_copy(network: nn.Module) -> nn.Module:

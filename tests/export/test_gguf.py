@@ -1,13 +1,15 @@
 import json
 import shutil
 import subprocess
+from copy import deepcopy
 
+import gguf
 import pytest
 import torch
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from prunelab import InputError, prune
+from prunelab import InputError, load, prune, save
 from prunelab.export.to_gguf import check_gguf, read_gguf, write_gguf
 from tests.support import BYTE_TEXT, block_matrices, tiny_lm, token_batches
 
@@ -53,6 +55,9 @@ def test_what_gguf_cannot_express_is_refused(tokenizer, byte_tokenizer):
         (tiny_lm("opt"), byte_tokenizer, "Llama and Mistral"),
         (tiny_lm("llama", hidden_act="relu"), byte_tokenizer, "activation relu"),
         (tiny_lm("llama"), tokenizer, "needs a tokenizer"),
+        (tiny_lm("qwen2", use_sliding_window=False, head_dim=4), byte_tokenizer, "don't fill the hidden size"),
+        (tiny_lm("gemma2", query_pre_attn_scalar=8, tie_word_embeddings=False), byte_tokenizer, "isn't tied"),
+        (tiny_lm("phi3", pad_token_id=0, sliding_window=8), byte_tokenizer, "sliding window"),
     ]:
         with pytest.raises(InputError, match=message):
             check_gguf(network, its_tokenizer)
@@ -95,6 +100,7 @@ def test_solved_values_are_written_as_they_are(export, tmp_path, changes, quanti
         {"num_attention_heads": 2, "head_dim": 16},
         {"rope_parameters": LLAMA_3_ROPE},
         *FAMILIES,
+        FAMILIES[4] | {"num_hidden_layers": 46, "head_dim": 32},  # as Gemma 2 is at 27B
         FAMILIES[-1] | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32},
     ],
 )
@@ -144,3 +150,52 @@ def test_llama_cpp_splits_text_as_the_tokenizer_does(tmp_path, kind):
     write_gguf(tmp_path, tmp_path / "model.gguf", "F16")
     command = ["llama-tokenize", "-m", tmp_path / "model.gguf", "-p", text, "--ids", "--log-disable"]
     assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout) == backend.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "changes"),
+    [("gpt2", "neurons", {}), ("qwen3", "heads", FAMILIES[2]), ("gemma2", "heads", GEMMA)],
+)
+@torch.no_grad()
+def test_a_shrunk_models_file_opens_as_that_model(tmp_path, byte_tokenizer, family, pattern, changes):
+    changes = {key: value for key, value in changes.items() if key != "family"}
+    network, ids = tiny_lm(family, **SIZES | changes), token_batches()[0]
+    prune(network, sparsity=0.5, pattern=pattern, refit=False)
+    save(network, tmp_path / "model.gguf", "gguf", tokenizer=byte_tokenizer)
+    assert (load(tmp_path / "model.gguf")(ids).logits - network(ids).logits).norm() < 0.01 * network(ids).logits.norm()
+
+
+def test_the_file_has_every_chat_template_the_base_model_and_its_licence(tmp_path, byte_tokenizer):
+    tokenizer = deepcopy(byte_tokenizer)
+    tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    tiny_lm("llama", **SIZES).save_pretrained(tmp_path / "Phi-3-like")
+    (tmp_path / "Phi-3-like/README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    network = AutoModelForCausalLM.from_pretrained(tmp_path / "Phi-3-like")
+    save(network, tmp_path / "model.gguf", "gguf", tokenizer=tokenizer)
+    fields = gguf.GGUFReader(tmp_path / "model.gguf").fields
+    expected = {"tokenizer.chat_template": "{{ messages }}", "tokenizer.chat_template.tool_use": "{{ tools }}"}
+    expected |= {"general.license": "apache-2.0", "general.base_model.0.name": "Phi-3-like"}
+    expected |= {"general.name": "Phi 3-like pruned"}  # its tokenizer isn't Phi-3's, so llama.cpp mustn't think so
+    assert {key: fields[key].contents() for key in expected} == expected
+
+
+@pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp")
+@pytest.mark.parametrize("like", ["gemma", "phi-3"])
+def test_llama_cpp_treats_spaces_and_added_tokens_as_the_tokenizer_does(tmp_path, like):
+    pieces = ["<unk>", "<s>", "</s>", "<|endoftext|>", "▁", "a", "b", "▁▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "▁")], byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])
+    if like == "gemma":
+        backend.add_tokens([AddedToken("▁▁", normalized=False)])
+    else:
+        backend.add_special_tokens([AddedToken(each, rstrip=True) for each in ("</s>", "<|user|>")])
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    tiny_lm("llama", **SIZES).save_pretrained(tmp_path)
+    write_gguf(tmp_path, tmp_path / "model.gguf", "F16")
+    text = "a  b<|user|>  a b"
+    command = ["llama-tokenize", "-m", tmp_path / "model.gguf", "-p", text, "--ids", "--log-disable"]
+    assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout) == backend.encode(text).ids
+    assert (like == "gemma") == (
+        "  " in gguf.GGUFReader(tmp_path / "model.gguf").fields["tokenizer.ggml.tokens"].contents()
+    )

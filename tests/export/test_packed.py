@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from prunelab import InputError, load, prune
 from prunelab.export.packed import read_packed, save_packed
 from prunelab.export.to_packed import write_packed
-from prunelab.export.writing import write_export
+from prunelab.export.writing import Provenance, write_export
 from tests.support import block_matrices, same_weights, snapshot, tiny_lm
 
 
@@ -43,7 +43,7 @@ def test_the_same_weights_pack_to_the_same_bytes(tmp_path):
 def test_half_in_16_bits_takes_nine_sixteenths_and_opens_only_with_load(tmp_path, kind, options):
     network = tiny_lm(kind, **options).bfloat16()
     prune(network, sparsity=0.5)
-    write_export(tmp_path / "model", network, torch.bfloat16, None, None, None)
+    write_export(tmp_path / "model", network, torch.bfloat16, None, Provenance(), None)
     write_packed(tmp_path / "model", tmp_path / "packed")
     assert same_weights(snapshot(load(tmp_path / "packed")), snapshot(network))
     stored = {name: (tensor, size) for name, tensor, size in read_packed(tmp_path / "packed/packed.safetensors")}

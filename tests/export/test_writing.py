@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from prunelab import InputError, load, prune
 from prunelab.core.errors import ExportError
 from prunelab.core.files import atomic
-from prunelab.export.writing import verify_export, write_export
+from prunelab.export.writing import Provenance, verify_export, write_export
 from tests.support import mlp, same_weights, snapshot, tiny_lm, token_batches
 
 
@@ -15,7 +15,7 @@ from tests.support import mlp, same_weights, snapshot, tiny_lm, token_batches
 def exported(tmp_path):
     network = tiny_lm("llama")
     prune(network, sparsity=0.5)
-    write_export(tmp_path / "model", network, torch.float32, None, None, token_batches()[0])
+    write_export(tmp_path / "model", network, torch.float32, None, Provenance(), token_batches()[0])
     return tmp_path / "model", network
 
 
@@ -45,7 +45,7 @@ def test_verification_notices_other_outputs(exported):
 def test_a_plain_module_loads_into_one_that_the_caller_builds(tmp_path):
     network = mlp()
     prune(network, sparsity=0.5)
-    write_export(tmp_path / "model", network, torch.float32, None, None, torch.ones(1, 8))
+    write_export(tmp_path / "model", network, torch.float32, None, Provenance(), torch.ones(1, 8))
     assert same_weights(snapshot(load(tmp_path / "model", mlp())), snapshot(network))
     with pytest.raises(InputError, match="network=MyNetwork"):
         load(tmp_path / "model")
@@ -55,7 +55,7 @@ def test_a_plain_module_with_tied_weights_is_written_as_the_same_bytes(tmp_path)
     network = torch.nn.Sequential(*[torch.nn.Linear(4, 4)] * 4)
     folders = [tmp_path / str(index) for index in range(4)]
     for folder in folders:
-        write_export(folder, network, torch.float32, None, None, torch.ones(1, 4))
+        write_export(folder, network, torch.float32, None, Provenance(), torch.ones(1, 4))
     assert len({(folder / "model.safetensors").read_bytes() for folder in folders}) == 1
 
 

@@ -1,0 +1,25 @@
+"""Open the model that a run begins with."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from prunelab.export.loading import open_network
+from prunelab.export.source import Source, main_dtype, stored_tensors
+
+
+def open_for_pruning(
+    name: str, dtype: torch.dtype | None, revision: str | None, paged: bool
+) -> tuple[nn.Module, torch.dtype]:
+    """The network, and the dtype to export it in. With no `dtype`, it runs in float32 and keeps the stored one.
+
+    Loading it in its stored dtype first would round any tensor that is stored more precisely than the others.
+    """
+    network = open_network(name, dtype or torch.float32, revision, paged)
+    if dtype is not None:
+        return network, dtype
+    source = Source.of(network)
+    if source is not None:
+        return network, main_dtype(source.tensors)
+    return network, main_dtype(stored_tensors(Path(name))) if Path(name).is_dir() else torch.float32
