@@ -67,7 +67,7 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
 
         return summed_loss(options.task or infer_task(network, None, batch), network, batch)
 
-    settings = Settings(options, options.shrink)
+    settings = Settings(options, options.shrink, can_calibrate=options.calibration is not None)
     settings.check_aim(settings.sparsity)
     with outside_inference_mode(network):
         store = WeightStore(network, torch.device(options.device or device_of(network)))

@@ -70,7 +70,7 @@ def config(tmp_path, model_folder, monkeypatch):
     settings = {
         "model": {"network": str(model_folder), "learning_rate": 0.01},
         "data": {"class_path": "TextData", "init_args": data},
-        "pruning": {"sparsity": 0.5, "calibration_samples": 16},
+        "pruning": {"method": "Magnitude", "sparsity": 0.5, "calibration_samples": 16},
         "trainer": {"max_steps": 4, "logger": False, "accelerator": "cpu", "enable_progress_bar": False},
     }
     Path("run.yaml").write_text(yaml.safe_dump(settings))

@@ -52,8 +52,12 @@ def test_the_public_names_arguments_and_config_keys_are_the_listed_ones():
 
 def test_all_that_version_1_offered_is_still_listed():
     released = set((LISTED.parent / "stored/version_1/public_surface.txt").read_text().splitlines())
-    # The default is now the fine-tuning method's own rate, as prompts got worse at this one.
-    assert released - set(LISTED.read_text().splitlines()) == {"PrunableModule(learning_rate=0.0001)"}
+    # These have other defaults now, which CHANGELOG.md explains.
+    assert released - set(LISTED.read_text().splitlines()) == {
+        "PrunableModule(learning_rate=0.0001)",
+        "GradualScheduleCallback(frequency=100)",
+        "TextClassificationData(sequence_length=128)",
+    }
     assert prunelab.Full.default_learning_rate == prunelab.LoRA.default_learning_rate == 0.0001
 
 

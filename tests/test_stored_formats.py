@@ -22,6 +22,12 @@ def version_1(tmp_path, repository, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def version_2(tmp_path, repository, monkeypatch):
+    shutil.copytree(repository / "tests/stored/version_2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.mark.usefixtures("version_1")
 def test_a_finished_run_of_version_1_opens_and_is_reprinted(command):
     network = prunelab.load("finished")
@@ -96,3 +102,47 @@ def test_a_sweep_of_version_1_runs_only_the_trial_that_is_left(command):
     results = [json.loads(path.read_text()) for path in Path("swept").glob("*/result.json")]
     assert sorted(result["sparsity"]["target"] for result in results) == [0.25, 0.5]
     assert Path("swept/trial-000/result.json").read_bytes() == first
+
+
+@pytest.mark.usefixtures("version_2")
+@pytest.mark.parametrize(
+    ("name", "folder", "flags"),
+    [
+        # With no method named, in the folder that it was given by default, on a folder of text that it merged.
+        ("killed-llama", "runs/llama-magnitude-502fe440", ["--config=llama.yaml"]),
+        # A guessed encoding, repeated rows, a second text, examples cut at 128 tokens, and a frequency of 100.
+        ("killed-bert", "killed-bert", ["--config=bert.yaml", "--output_dir=killed-bert"]),
+        ("killed-bert", "killed-bert", ["--config=killed-bert/config.yaml"]),
+        ("killed-pruning", "killed-pruning", ["--config=killed-pruning/config.yaml"]),
+    ],
+)
+def test_a_killed_run_of_version_2_ends_where_that_version_did(name, folder, flags, command):
+    run = command("fit", *flags)
+    assert (run.status, folder in run.err) == (0, True), run.err
+    ours, theirs = load_file(f"{folder}/model/model.safetensors"), load_file(f"{name}.safetensors")
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    run.folder, expected = Path(folder), json.loads(Path(f"{name}.json").read_text())
+    for stage, figures in expected.items():
+        assert run.result["metrics"][stage] == pytest.approx(figures, rel=1e-3)
+    loss = float(re.search(r"Loss\D+([\d.]+)", command("test", folder).out)[1])
+    assert loss == pytest.approx(expected["final"]["loss"], rel=1e-3)
+
+
+@pytest.mark.usefixtures("version_2")
+def test_version_2s_exports_open_and_a_run_from_one_goes_back_to_its_first_model(command):
+    assert "already complete" in command("fit", "--config=quantised/config.yaml").err
+    assert same_weights(snapshot(prunelab.load("quantised/packed")), snapshot(prunelab.load("quantised")))
+    run = command("fit", "--config=llama.yaml", "--model.network=shrunk", "--pruning.sparsity=0", "--output_dir=out")
+    run.folder, sizes = Path("out"), [prunelab.load(name).num_parameters() for name in ("shrunk", "llama")]
+    assert run.result["sparsity"]["model"] == pytest.approx(1 - sizes[0] / sizes[1])
+    assert run.result["metrics"]["dense"] != run.result["metrics"]["start"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("version_2")
+def test_a_sweep_of_version_2_goes_on_under_its_own_defaults(command):
+    run = command("sweep", "sweep.yaml", "--output_dir=swept")
+    assert run.status == 0, run.err
+    first, second = (json.loads(path.read_text()) for path in sorted(Path("swept").glob("*/result.json")))
+    assert second["identity"] == first["identity"] | {"pruning.sparsity": 0.5}
+    assert second["metrics"]["dense"] == pytest.approx(first["metrics"]["dense"], rel=1e-5)

@@ -12,7 +12,7 @@ from prunelab.finetune.base import Finetune
 from prunelab.finetune.privacy import Privacy
 from prunelab.pruning.settings import PruningOptions, Settings
 from prunelab.runs.folder import RunFolder
-from prunelab.runs.result import RunResult, Stage
+from prunelab.runs.result import DEFAULTS_VERSION, RunResult, Stage
 from prunelab.training.module import PrunableModule
 
 
@@ -23,6 +23,10 @@ class PipelineCallback(Callback):
 
     def check_settings(self, trainer: Trainer, finetune: Finetune | None, privacy: Privacy | None) -> None:
         """Refuse what the settings alone rule out. The command line asks before it loads the model."""
+
+    def fault_in_plan(self, network: nn.Module) -> str | None:
+        """Why the run couldn't go on with a smaller model that shrinking might choose, if it couldn't."""
+        return None
 
     def check_run(self, trainer: Trainer) -> None:
         """Refuse what the model and the data rule out. Changes no weight, and writes nothing."""
@@ -76,6 +80,12 @@ def run_folder(trainer: Trainer) -> RunFolder | None:
 def result_of(trainer: Trainer) -> RunResult:
     """The run's. With no run folder, one that nobody reads."""
     return folder.result if (folder := run_folder(trainer)) else RunResult()
+
+
+def began_earlier(trainer: Trainer) -> bool:
+    """Whether the run began under an earlier release's defaults, and so keeps to those."""
+    folder = run_folder(trainer)
+    return folder is not None and folder.result.defaults_version != DEFAULTS_VERSION
 
 
 def in_stage(trainer: Trainer, stage: Stage) -> AbstractContextManager[None]:

@@ -18,6 +18,8 @@ _DEFAULT_INTERVAL = timedelta(minutes=10)
 class RunCheckpoint(StepCheckpoint):
     """Lightning's ModelCheckpoint, writing whole files, between optimizer steps only, and once more at the end."""
 
+    latest_name = "latest.ckpt"  # for a step that the metric it ranks by wouldn't keep
+
     def __init__(self, **options: Any) -> None:
         if options.get("save_weights_only") or options.get("save_on_exception"):
             key = "save_weights_only" if options.get("save_weights_only") else "save_on_exception"

@@ -2,32 +2,36 @@
 
 import math
 from collections.abc import Iterable, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 from torch.utils.data import DistributedSampler
 
-from prunelab.callbacks.base import PipelineCallback, in_stage, prunable, result_of
-from prunelab.compat.lightning import datamodule_of
+from prunelab.callbacks.base import PipelineCallback, began_earlier, in_stage, prunable, result_of
+from prunelab.compat.lightning import datamodule_of, isolate_rng
 from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import note
 from prunelab.core.progress import progress_bar
 from prunelab.data.chat import ChatData
 from prunelab.data.contents import contents_of
-from prunelab.evaluation.continuations import continuations
-from prunelab.evaluation.scoring import score
+from prunelab.data.seq2seq import Seq2SeqData
+from prunelab.evaluation.continuations import OPENINGS, QUESTIONS, SENTENCES, continuations
+from prunelab.evaluation.scoring import check_fit, score
 from prunelab.evaluation.zero_shot import Suite
+from prunelab.export.loading import load
 from prunelab.models.batches import first_samples
-from prunelab.runs.result import TASKS, Figures
+from prunelab.runs.result import TASKS, Figures, Origin
 from prunelab.training.checks import diverged
 from prunelab.training.data_parallel import processes_of
-from prunelab.training.loaders import transferred
+from prunelab.training.first_model import open_first_model
+from prunelab.training.loaders import sampled, transferred
 from prunelab.training.logging import log_figures, shows_progress
 from prunelab.training.module import PrunableModule
 
@@ -42,13 +46,14 @@ class EvaluationCallback(PipelineCallback):
 
     Args:
         enabled: Whether to score anything, during fine-tuning included.
-        max_samples: Score only the first windows or examples of a split.
+        max_samples: Score only the first windows of a text, or a fixed sample of all of a split's examples.
         stride: Tokens between the starts of windows. By default they don't overlap.
         kl_divergence: Also report KL(dense ‖ pruned), for which a copy of the dense model is kept and run.
         tasks: Zero-shot tasks to score each model on too, by lm-eval's names, such as [lambada_openai, piqa].
         task_path: A folder of lm-eval task files of your own.
         task_samples: Score only the first examples of each task.
-        continuations: How many test prompts the report shows continued, by the dense model and the final one.
+        continuations: How many neutral prompts the report shows continued, by the dense model and the final one.
+        prompts: Your own, in place of those. The report quotes them.
     """
 
     enabled: bool = True
@@ -59,12 +64,17 @@ class EvaluationCallback(PipelineCallback):
     task_path: str | None = None
     task_samples: int | None = None
     continuations: int = 3
+    prompts: list[str] | None = None
 
     def __post_init__(self) -> None:
         check_at_least("evaluate.max_samples", self.max_samples, 1)
         check_at_least("evaluate.stride", self.stride, 1)
         check_at_least("evaluate.task_samples", self.task_samples, 1)
         check_at_least("evaluate.continuations", self.continuations, 0)
+        if self.continuations > len(OPENINGS) and not self.prompts:
+            note(f"There are {len(OPENINGS)} neutral prompts. For more continuations, set evaluate.prompts")
+        if self.prompts and not (self.continuations and self.enabled):
+            raise InputError("evaluate.prompts is set, but evaluate.continuations is 0 or nothing is evaluated.")
         if not self.tasks and (self.task_path or self.task_samples):
             raise InputError(
                 "evaluate.task_path or task_samples is set, but evaluate.tasks isn't. Name the tasks there."
@@ -85,8 +95,11 @@ class EvaluationCallback(PipelineCallback):
         """A split's batches. Empty if the data module has no such split."""
         if not is_overridden(_LOADERS[split], data):
             return []
-        loader = transferred(trainer, module, data, getattr(data, _LOADERS[split])())
-        return loader if contents_of(data) else first_samples(loader, self.max_samples)
+        loader = getattr(data, _LOADERS[split])()
+        if contents_of(data):
+            return transferred(trainer, module, data, loader)
+        loader = loader if began_earlier(trainer) else sampled(loader, self.max_samples)
+        return first_samples(transferred(trainer, module, data, loader), self.max_samples)
 
     def score(
         self,
@@ -117,6 +130,8 @@ class EvaluationCallback(PipelineCallback):
                 f"{type(data).__name__} has no test_dataloader to evaluate on. Add one, or set evaluate.enabled=false."
             )
         data.setup("test")
+        if contents_of(data):
+            data.val_dataloader()  # which calibration may have used up
         if isinstance(getattr(data.test_dataloader(), "sampler", None), DistributedSampler):
             raise InputError(
                 "test_dataloader has a DistributedSampler, but prunelab shares out its batches. Remove it."
@@ -124,11 +139,39 @@ class EvaluationCallback(PipelineCallback):
 
     def on_dense_model(self, trainer: Trainer) -> None:
         if self.enabled:
-            result_of(trainer).protocol["max_samples"] = self.max_samples
+            result = result_of(trainer)
+            result.protocol["max_samples"] = self.max_samples
+            if self.suite:
+                result.protocol["tasks"] = self.suite.protocol
             if self.kl_divergence:
                 prunable(trainer).recipe.dense_copy(prunable(trainer).network)
-            self._evaluate(trainer, "dense", "test")
-            self._continue_prompts(trainer, "dense")
+            stage = "start" if result.origin and result.origin.get("inherited") else "dense"
+            if result.origin and stage == "start" and "start" not in result.metrics:
+                self._evaluate_first_model(trainer, result.origin)
+            self._evaluate(trainer, stage, "test")
+            self._continue_prompts(trainer, stage)
+
+    def _evaluate_first_model(self, trainer: Trainer, origin: Origin) -> None:
+        """This run's model is pruned already, so `dense` is the one that the first run began with."""
+        module = prunable(trainer)
+        try:
+            with isolate_rng():
+                first = open_first_model(origin, module)
+                for batch in first_samples(self.batches(trainer, module, datamodule_of(trainer), "test"), 1):
+                    check_fit(first.store_on(trainer.strategy.root_device), module.task_for(batch), batch)
+        except InputError as error:
+            note(f"The first, dense model wasn't scored, so metrics.dense is missing: {error}")
+            return
+        self._evaluate(trainer, "dense", "test", first)
+
+    def score_gguf(self, trainer: Trainer, file: Path) -> None:
+        """Its weights are rounded once more, so the final figures don't hold for it."""
+        module = prunable(trainer)
+        if self.enabled and trainer.world_size == 1 and not module.store_on(trainer.strategy.root_device).by_blocks:
+            with isolate_rng(), suppress(InputError):  # transformers can't read every file that llama.cpp can
+                rounded = PrunableModule(load(file), task=module.task)
+                rounded.tokenizer = module.tokenizer
+                self._evaluate(trainer, "gguf", "test", rounded)
 
     def on_shrunk(self, trainer: Trainer) -> None:
         if self.enabled:
@@ -159,16 +202,18 @@ class EvaluationCallback(PipelineCallback):
         module, result, data = prunable(trainer), result_of(trainer), datamodule_of(trainer)
         network, store = module.network, module.store_on(trainer.strategy.root_device)
         writes = hasattr(network, "generate") and getattr(network, "main_input_name", None) == "input_ids"
-        # An offloaded model would be read again for each token, and a private run's report mustn't quote its data.
+        # An offloaded model would be read again for each token, and a private run's might quote its data.
         wanted = self.continuations and not store.by_blocks and not module.recipe.privacy and contents_of(data)
-        if wanted and writes and name not in (result.continuations or {}):
+        if not (wanted and writes):
+            return
+        chats, pairs = isinstance(data, ChatData), isinstance(data, Seq2SeqData)
+        prompts = self.prompts or list(QUESTIONS if chats else SENTENCES if pairs else OPENINGS)[: self.continuations]
+        if (result.continuations or {}).get("prompts") != prompts:
+            result.continuations = {"prompts": prompts}
+        if result.continuations is not None and name not in result.continuations:
             with in_stage(trainer, "evaluate"), isolate_rng():
-                for batch in islice(self.batches(trainer, module, data, "test"), 1):
-                    pairs = continuations(
-                        store, module.tokenizer, batch, self.continuations, isinstance(data, ChatData)
-                    )
-                    prompts, texts = map(list, zip(*pairs, strict=True))
-                    result.continuations = (result.continuations or {}) | {"prompts": prompts, name: texts}
+                given = [data.prefix + prompt for prompt in prompts] if pairs else prompts
+                result.continuations[name] = continuations(store, module.tokenizer, given, chats)
 
     def score_tasks(self, module: PrunableModule, trainer: Trainer) -> Figures:
         with isolate_rng():
@@ -176,13 +221,14 @@ class EvaluationCallback(PipelineCallback):
                 self.suite.score(module.store_on(trainer.strategy.root_device), module.tokenizer) if self.suite else {}
             )
 
-    def _evaluate(self, trainer: Trainer, name: str, split: str) -> Figures | None:
+    def _evaluate(self, trainer: Trainer, name: str, split: str, other: PrunableModule | None = None) -> Figures | None:
         """Score a split unless an earlier attempt at this run already has, and log the figures."""
-        module, metrics = prunable(trainer), result_of(trainer).metrics
+        module, metrics = other or prunable(trainer), result_of(trainer).metrics
         if name not in metrics:
-            dense = module.recipe.dense_copy(module.network) if self.kl_divergence and name != "dense" else None
+            compares = self.kl_divergence and name not in ("dense", "start")
+            dense = prunable(trainer).recipe.dense_copy(module.network) if compares else None
             with in_stage(trainer, "evaluate"):
-                batches = self.batches(trainer, module, datamodule_of(trainer), split)
+                batches = self.batches(trainer, prunable(trainer), datamodule_of(trainer), split)
                 figures = self.score(module, batches, trainer, name, dense)
                 if figures is None:
                     note(f"The data has no {split} split, so metrics.{name} is missing")
@@ -201,7 +247,7 @@ class EvaluationCallback(PipelineCallback):
 def _check_sound(name: str, figures: Figures, earlier: dict[str, Figures], steps: int) -> None:
     finding = f"The loss of the {name.replace('validation', 'final')} model is {figures['loss']:.4g}"
     finite = all(math.isfinite(figures.get(key, 0)) for key in ("loss", "perplexity"))
-    before = [abs(earlier[stage]["loss"]) for stage in ("dense", "pruned") if stage in earlier]
+    before = [abs(earlier[stage]["loss"]) for stage in ("dense", "start", "pruned") if stage in earlier]
     if steps and (not finite or (name == "final" and before and figures["loss"] > _DIVERGED * max(1, *before))):
         raise diverged(f"Training diverged. {finding} after step {steps}")
     if not finite:

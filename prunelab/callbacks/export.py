@@ -4,31 +4,36 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
+from lightning.pytorch import Callback, Trainer
+from torch import nn
 
 from prunelab.callbacks.base import PipelineCallback, pipeline, prunable, run_folder
+from prunelab.callbacks.evaluation import EvaluationCallback
 from prunelab.callbacks.pruning import pruning_of
-from prunelab.compat.lightning import datamodule_of
+from prunelab.compat.lightning import callbacks_of, datamodule_of, isolate_rng
 from prunelab.compat.torch import tree_map_only
 from prunelab.core.notes import note
 from prunelab.data.classes import name_classes
 from prunelab.data.contents import contents_of
 from prunelab.evaluation.scoring import check_fit
 from prunelab.export.checksums import Exports
-from prunelab.export.formats import Format, Formats, enter_export
+from prunelab.export.formats import PATHS, Format, Formats, enter_export
 from prunelab.export.to_gguf import GGUFType
-from prunelab.export.writing import output_of, round_weights, write_export
+from prunelab.export.writing import Provenance, output_of, round_weights, write_export
 from prunelab.finetune.base import Finetune
 from prunelab.finetune.extension import Extended, base_of
 from prunelab.finetune.lora import lora_layers
 from prunelab.finetune.privacy import Privacy
 from prunelab.models.batches import leading
+from prunelab.models.blocks import find_blocks
 from prunelab.runs.folder import RunFolder
+from prunelab.runs.origin import for_export
 from prunelab.runs.result import RunResult
 from prunelab.training.checks import check_finite, diverged
 from prunelab.training.loaders import transferred
 from prunelab.training.module import DType, PrunableModule
+
+_BLANK_TOKENS = 16
 
 
 class ExportCallback(PipelineCallback):
@@ -54,6 +59,9 @@ class ExportCallback(PipelineCallback):
     def check_settings(self, trainer: Trainer, finetune: Finetune | None, privacy: Privacy | None) -> None:
         self.formats.check_finetune(finetune)
 
+    def fault_in_plan(self, network: nn.Module) -> str | None:
+        return self.formats.fault_in_plan(network)
+
     def check_run(self, trainer: Trainer) -> None:
         module = prunable(trainer)
         self.formats.check(module.network, module.tokenizer)
@@ -74,7 +82,10 @@ class ExportCallback(PipelineCallback):
             if (sample := _sample(trainer)) is None:
                 note("There was no batch to compare outputs on, so only the export's weights were checked")
             elif module.recipe.privacy:
-                sample = _impersonal(sample, getattr(contents_of(datamodule_of(trainer)), "window", None))
+                data = datamodule_of(trainer)
+                sample = _impersonal(
+                    sample, getattr(data, "sequence_length", None) or _BLANK_TOKENS * bool(contents_of(data))
+                )
             task = None if sample is None or not module.needs_labels else module.task_for(sample)
             rounded = _settle(module, dtype, sample, folder.result)
             if isinstance(module.network, Extended):
@@ -88,11 +99,45 @@ class ExportCallback(PipelineCallback):
             if trainer.global_step:
                 name_classes(base_of(module.network), folder.result.protocol.get("classes", {}))
             store = module.store_on(trainer.strategy.root_device)
-            write_export(folder.export, module.network, dtype, module.tokenizer, self.recipe, sample, task, store)
-            name, dense_bytes = str(dtype).removeprefix("torch."), dtype.itemsize * self._dense_parameters
-            exports = folder.result.export = Exports(dtype=name, bytes={}, dense_bytes=dense_bytes, verified=True)
-            enter_export(folder.path, "safetensors", exports)
-            self.formats.write(folder.path, exports)
+            result = folder.result
+            if result.origin and "rounded" in result.sparsity:
+                targeted = sum(layer.size for layer in result.layers)
+                result.origin["rounded_zeros"] = round(result.sparsity["rounded"] * targeted)
+            provenance = self._provenance(trainer, result)
+            write_export(folder.export, module.network, dtype, module.tokenizer, provenance, sample, task, store)
+            parameters = result.origin["parameters"] if result.origin else self._dense_parameters
+            name = str(dtype).removeprefix("torch.")
+            result.export = Exports(dtype=name, bytes={}, dense_bytes=dtype.itemsize * parameters, verified=True)
+            enter_export(folder.path, "safetensors", result.export)
+            self.formats.write(folder.path, result.export)
+            for evaluation in callbacks_of(trainer, EvaluationCallback) if "gguf" in self.formats.names else ():
+                evaluation.score_gguf(trainer, folder.path / PATHS["gguf"])
+
+    def _provenance(self, trainer: Trainer, result: RunResult) -> Provenance:
+        data = datamodule_of(trainer)
+        details: dict[str, Any] = {"network": self.recipe, "origin": result.origin and for_export(result.origin)}
+        if "image_depth" in result.protocol:
+            details["image_depth"] = result.protocol["image_depth"]
+        return Provenance(
+            details=details,
+            own_tokenizer=prunable(trainer).has_own_tokenizer and not getattr(data, "chat_template", None),
+            untouched=_untouched(trainer),
+        )
+
+
+def _untouched(trainer: Trainer) -> set[str]:
+    """The names of the tensors that no step of this run was to change."""
+    pruning, network = pruning_of(trainer), base_of(prunable(trainer).network)
+    settings = pruning.settings
+    packages = {type(callback).__module__.partition(".")[0] for callback in callbacks_of(trainer, Callback)}
+    if trainer.global_step or settings.changes_shapes or settings.learning or packages - {"prunelab", "lightning"}:
+        return set()
+    touched: set[Any] = {weight for target in pruning.session.targets for weight in target.parameters()}
+    touched |= {buffer for target in pruning.session.targets for buffer in target.module.buffers()}
+    if settings.reconstruction:
+        fitted = [*find_blocks(network), *(target.module for target in pruning.session.targets)]
+        touched |= {weight for module in fitted for weight in module.parameters()}
+    return {name for name, tensor in network.state_dict(keep_vars=True).items() if tensor not in touched}
 
 
 def _settle(module: PrunableModule, dtype: torch.dtype, sample: Any | None, result: RunResult) -> bool:
@@ -114,7 +159,7 @@ def _settle(module: PrunableModule, dtype: torch.dtype, sample: Any | None, resu
     return rounded
 
 
-def _impersonal(sample: Any, length: int | None) -> Any:
+def _impersonal(sample: Any, length: int) -> Any:
     """The export records its example's length and highest token, which a private run mustn't take from the data."""
 
     def blank(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,13 +11,20 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 from torch.optim import Optimizer
 
-from prunelab.callbacks.base import PipelineCallback, PolicyCallback, in_stage, pipeline, result_of, run_folder
+from prunelab.callbacks.base import (
+    PipelineCallback,
+    PolicyCallback,
+    began_earlier,
+    in_stage,
+    pipeline,
+    result_of,
+    run_folder,
+)
 from prunelab.callbacks.shrink import ShrinkCallback
-from prunelab.compat.lightning import callbacks_of, coming_checkpoint, datamodule_of
+from prunelab.compat.lightning import callbacks_of, coming_checkpoint, datamodule_of, isolate_rng
 from prunelab.compat.torch import keep_from_ddp
 from prunelab.core.errors import InputError, check_instance
 from prunelab.core.notes import kept_in, note
@@ -40,19 +47,22 @@ from prunelab.pruning.policies.base import MaskPolicy
 from prunelab.pruning.report import PruningReport
 from prunelab.pruning.session import PruningSession
 from prunelab.pruning.settings import PruningOptions, Settings
-from prunelab.runs.result import Sparsity
+from prunelab.runs.sparsity import sparsity_of
 from prunelab.training import own_module
 from prunelab.training.averaging import drop_stale_state, refuse_averagers, refuse_own_average, restart_averagers
 from prunelab.training.checks import (
+    can_calibrate,
     check_policy,
+    check_private_calibration,
     check_private_pruning,
     check_together,
+    check_trained_head,
     check_training_after,
     planned_steps,
 )
 from prunelab.training.data_parallel import processes_of
 from prunelab.training.frozen import FrozenWeights
-from prunelab.training.loaders import calibration_loader
+from prunelab.training.loaders import calibration_loader, first_batch
 from prunelab.training.logging import log_figures, shows_progress
 from prunelab.training.mask_keeper import MaskKeeper, forget_regrown
 from prunelab.training.module import PrunableModule
@@ -70,7 +80,7 @@ class PruningCallback(PruningOptions, PipelineCallback):
 
     def __post_init__(self) -> None:
         check_instance("pruning.policy", self.policy, MaskPolicy)
-        self.settings = Settings(self)
+        self.settings = Settings(self, can_calibrate=True)  # until the Trainer shows whether it can
         self.policies: list[MaskPolicy] = []
         self._session: PruningSession | None = None
         self._fitting = ExitStack()
@@ -100,7 +110,8 @@ class PruningCallback(PruningOptions, PipelineCallback):
             raise InputError("The Trainer has two PruningCallbacks. Use one, with PerLayer for different sparsities.")
         policies = [*callbacks_of(trainer, MaskPolicy), *filter(None, [self.policy])]  # type: ignore[type-abstract]
         self.policies = sorted(policies, key=lambda policy: policy.regrows)  # prune first, then move what is left
-        self.settings = Settings(self)
+        calibrates = not policies and can_calibrate(datamodule_of(trainer), trainer.lightning_module, privacy)
+        self.settings = Settings(self, can_calibrate=calibrates)
         if policies and any(isinstance(callback, ShrinkCallback) for callback in pipeline(trainer)):
             raise InputError(
                 f"shrink acts once, before training. Run it first, and {policies[0].section} on its export."
@@ -207,15 +218,11 @@ class PruningCallback(PruningOptions, PipelineCallback):
     def publish(self, trainer: Trainer) -> None:
         """Count the zeros, and give the figures to the loggers and the run's result."""
         session, report, result = self.session, self.report, result_of(trainer)
-        overall = {"target": self.target_sparsity, "achieved": report.sparsity, "model": report.model_sparsity}
-        if (goal := self.settings.goal) and self.settings.shrinks:
-            overall |= {"target": 1 - goal.share, "achieved": report.model_sparsity}
+        result.sparsity = sparsity_of(session, report, result.origin)
         result.shrinking = session.search or result.shrinking
+        overall = {name: result.sparsity[name] for name in ("target", "achieved", "model")}
         by_layer = {f"layers/{layer.name}": layer.zeros / layer.size for layer in report.layers}
         log_figures(trainer, {f"sparsity/{name}": value for name, value in (overall | by_layer).items()})
-        unit = str(self.settings.pattern) if self.settings.shrinks else "weights"
-        unit = "parameters" if goal and self.settings.shrinks else unit
-        result.sparsity = cast(Sparsity, overall | {"unit": unit})
         result.layers, result.left_dense = report.layers, session.scope.left_dense(session.network)
         result.skipped = [{"name": name, "reason": reason} for name, reason in report.skipped.items()]
 
@@ -268,16 +275,27 @@ class PruningCallback(PruningOptions, PipelineCallback):
         check_training_after(settings, trainer, distillation)
         if settings.changes_shapes:
             refuse_own_average(module)
+        if isinstance(module, PrunableModule) and module.head_is_random and not began_earlier(trainer):
+            check_trained_head(settings)
         resumes_shrunk = earlier and earlier.network is network and earlier.kept and coming_checkpoint(trainer)
         if not resumes_shrunk:
             store = WeightStore(network, device := trainer.strategy.root_device)
             if isinstance(module, PrunableModule):
                 store = replace(module.store_on(device), network=network)
             with isolate_rng(), self._runnable(network):
-                loader = calibration_loader(trainer, self.calibration_samples) if settings.calibrates else None
+                loader = (
+                    calibration_loader(trainer, self.calibration_samples)
+                    if settings.calibrates
+                    else first_batch(trainer)
+                )
                 loss = partial(own_module.calibration_loss, module)
                 more_data = cast(Source, partial(calibration_loader, trainer))
-                self._session = PruningSession(store, settings, loader, loss, processes_of(trainer), more_data)
+                check_plan = partial(_fault_in_plan, pipeline(trainer))
+                self._session = PruningSession(
+                    store, settings, loader, loss, processes_of(trainer), more_data, check_plan
+                )
+        if privacy is not None:
+            check_private_calibration(settings, datamodule_of(trainer))
         for callback in pipeline(trainer):
             callback.check_run(trainer)
 
@@ -356,6 +374,10 @@ class PruningCallback(PruningOptions, PipelineCallback):
 
     def _runnable(self, network: nn.Module) -> AbstractContextManager[None]:
         return own_module.runnable(network) if self.settings.calibrates else nullcontext()
+
+
+def _fault_in_plan(callbacks: list[PipelineCallback], network: nn.Module) -> str | None:
+    return next(filter(None, (callback.fault_in_plan(network) for callback in callbacks)), None)
 
 
 def _network_of(module: LightningModule) -> nn.Module:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DistributedSampler
 
-from prunelab.compat.lightning import align_logged_step, begin_epoch, wrap_training_loaders
+from prunelab.compat.lightning import align_logged_step, begin_epoch, isolate_rng, wrap_training_loaders
 
 
 class ExactResumeCallback(Callback):

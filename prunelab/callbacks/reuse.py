@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class ReuseCallback(PipelineCallback):
     def check_run(self, trainer: Trainer) -> None:
         # A named model's figures on prunelab's own data owe nothing to the seed.
         fixed = "model.network" in self._result.inputs and contents_of(datamodule_of(trainer)) is not None
-        if "dense" not in self._result.metrics:
+        if not self._result.metrics:
             self._take("dense", self._entry(trainer, "dense", _AFTER_DENSE + ["seed_everything"] * fixed))
 
     def on_pruning_start(self, trainer: Trainer) -> None:
@@ -58,14 +58,17 @@ class ReuseCallback(PipelineCallback):
             self._owed[1].release()
 
     def _entry(self, trainer: Trainer, stage: str, later: Sequence[str]) -> Path:
-        settings = {
-            key: value
-            for key, value in self._result.identity.items()
-            if key.startswith("trainer.callbacks") or not any(f"{key}.".startswith(f"{name}.") for name in later)
-        }
-        facts = [settings, self._result.inputs, trainer.strategy.root_device.type, __version__]
-        if (contents := contents_of(datamodule_of(trainer))) and contents.protocol().get("bos"):
-            facts.append("bos")  # the first release had the same settings, and added none
+        result = self._result
+
+        def earlier(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                key: value
+                for key, value in values.items()
+                if key.startswith("trainer.callbacks") or not any(f"{key}.".startswith(f"{name}.") for name in later)
+            }
+
+        device = trainer.strategy.root_device.type
+        facts = [earlier(result.identity), earlier(result.inputs), result.defaults_version, device, __version__]
         key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
         return self._shared / f"{stage}-{key}.json"
 
@@ -87,7 +90,7 @@ class ReuseCallback(PipelineCallback):
     def _give(self, stage: str) -> None:
         if self._owed:
             (entry, lock), self._owed = self._owed, None
-            stages = ("shrunk", stage) if stage == "pruned" else (stage,)
+            stages = ("shrunk" if stage == "pruned" else "start", stage)
             metrics = {name: figures for name, figures in self._result.metrics.items() if name in stages}
             protocol = {key: value for key, value in self._result.protocol.items() if key == "calibration"}
             content = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -10,15 +11,21 @@ from lightning.pytorch.loggers import Logger
 
 from prunelab.callbacks.base import PipelineCallback, prunable
 from prunelab.callbacks.budget import BudgetCallback
+from prunelab.callbacks.pruning import pruning_of
 from prunelab.compat.lightning import coming_checkpoint, datamodule_of, find_callback
 from prunelab.core.errors import InputError
 from prunelab.core.progress import timing
 from prunelab.core.secrets import redacted
 from prunelab.data.contents import contents_of
+from prunelab.export.source import public_name
+from prunelab.pruning.shrinking.goal import parameter_count
 from prunelab.runs.environment import describe_environment
-from prunelab.runs.folder import RunFolder
+from prunelab.runs.folder import RUN_KEY, RunFolder
+from prunelab.runs.origin import inherited_origin
+from prunelab.runs.result import DEFAULTS_VERSION, Origin
 from prunelab.training.data_parallel import processes_of
 from prunelab.training.logging import log_figures
+from prunelab.training.private_run import withhold_figures
 from prunelab.training.step import private_steps
 
 
@@ -50,18 +57,41 @@ class RunCallback(PipelineCallback):
                     "set's earlier revision."
                 )
             result.protocol |= contents.protocol() | {"data_hashes": contents.hashes()}
+        if result.defaults_version == DEFAULTS_VERSION:
+            result.origin = result.origin or self._origin(trainer)
         result.protocol["model_revision"] = result.inputs.get("model.network")
         result.protocol["dtype"] = str(next(trainer.lightning_module.parameters()).dtype).removeprefix("torch.")
         result.environment = describe_environment(trainer.strategy.root_device)
         result.environment["seed"] = self._config["seed_everything"]
         result.environment["offload"] = prunable(trainer).store_on(trainer.strategy.root_device).offload
         result.environment["processes"] = trainer.world_size
+        if trainer.strategy.root_device.type != "cpu":
+            result.repeatable = False  # an accelerator's kernels add in no fixed order
         loggers = self._make_loggers()
+        if prunable(trainer).recipe.privacy:
+            withhold_figures(loggers)
         self.folder.claim(yaml.safe_dump(self._config, sort_keys=False, allow_unicode=True))
         self._claimed = True
         trainer.loggers = loggers  # only now, so that a refused run starts no W&B run
         for logger in loggers:
             logger.log_hyperparams(self._config)
+
+    def _origin(self, trainer: Trainer) -> Origin | None:
+        """A run that only trains a dense model has none: its export is where later runs begin."""
+        network, settings = self._config["model"]["network"], pruning_of(trainer).settings
+        inherited = inherited_origin(network) if isinstance(network, str) else None
+        if inherited or not (settings.sparsity or settings.goal or settings.grid):
+            return inherited
+        parameters = parameter_count(prunable(trainer).network)
+        if not isinstance(network, str):
+            return Origin(name=network["class_path"], parameters=parameters)
+        path = Path(network).expanduser()
+        return Origin(
+            name=public_name(network),
+            network=str(path.absolute()) if path.exists() else network,
+            revision=self._result.inputs.get("model.network"),
+            parameters=parameters,
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._result.trainable_parameters = sum(p.numel() for p in pl_module.parameters() if p.requires_grad)
@@ -83,6 +113,7 @@ class RunCallback(PipelineCallback):
         self._timers["evaluate"].close()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[RUN_KEY] = self._result.run_id
         self._timers["finetune"].close()  # so that a kill loses only the time of steps that will be redone
         self.folder.save()
         self._timers["finetune"].enter_context(timing(self._result.seconds, "finetune"))

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from prunelab.callbacks.base import PolicyCallback, run_folder
 from prunelab.callbacks.pruning import pruning_of
+from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.pruning.policies.gradual import Gradual
 from prunelab.pruning.session import PruningSession
@@ -52,6 +53,10 @@ class GradualScheduleCallback(Gradual, PolicyCallback):
     @property
     def is_complete(self) -> bool:
         return self._session is not None and self._session.is_complete
+
+    def check_run(self, trainer: Trainer) -> None:
+        if not self.is_settled:
+            raise InputError("The schedule is in shares of the run, whose length isn't known. Set trainer.max_steps.")
 
     def on_run_start(self, trainer: Trainer) -> None:
         self._session, self._best_before_the_end = pruning_of(trainer).session, []

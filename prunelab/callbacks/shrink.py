@@ -23,4 +23,4 @@ class ShrinkCallback(PolicyCallback):
         self.goal = Shrinking(parameters, latency, units)
 
     def settings_for(self, trainer: Trainer, settings: Settings, network: nn.Module | None) -> Settings:
-        return Settings(settings.options, self.goal)
+        return Settings(settings.options, self.goal, settings.can_calibrate)

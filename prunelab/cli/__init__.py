@@ -11,7 +11,7 @@ from pathlib import Path
 
 from prunelab import __version__
 from prunelab.cli.help import SHORT_HELP
-from prunelab.core.errors import ExportError, InputError, SweepError
+from prunelab.core.errors import ExportError, InputError, SweepError, printable
 from prunelab.core.files import AFTER_A_FULL_DISK, is_out_of_space
 from prunelab.core.secrets import redacted
 
@@ -71,11 +71,11 @@ def main(args: Sequence[str] | None = None) -> int:
         with console.tidy_console():
             import_module(f"prunelab.cli.{module}").run(command, summary, args[1:])
     except InputError as error:
-        print(f"prunelab: error: {redacted(str(error))}", file=sys.stderr)
+        print(f"prunelab: error: {printable(redacted(str(error)))}", file=sys.stderr)
         return 2
     except (ExportError, SweepError, FloatingPointError, MemoryError, OSError) as error:
         advice = f" {AFTER_A_FULL_DISK}" * (is_out_of_space(error) and AFTER_A_FULL_DISK not in str(error))
-        print(f"prunelab: failed: {redacted(str(error))}{advice}", file=sys.stderr)
+        print(f"prunelab: failed: {printable(redacted(str(error)))}{advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("prunelab: interrupted. The same command picks up from the last checkpoint.", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Build a run's callbacks and Trainer from its config."""
 
+import hashlib
 import os
 import sys
 from functools import partial
@@ -26,12 +27,12 @@ from prunelab.compat.lightning import callbacks_of, starts_processes_afresh
 from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import unreported
 from prunelab.core.secrets import redacted
-from prunelab.data.chat import chat_if_meant
 from prunelab.export.loading import export_in
 from prunelab.export.manifest import read_manifest
 from prunelab.finetune.optimizer import check_optimizer
 from prunelab.runs.folder import RunFolder
 from prunelab.training.checks import check_model_settings, check_trainer
+from prunelab.training.private_run import PrivateRunCallback
 
 _VALIDATIONS_BY_DEFAULT = 2  # in a run that is counted in steps, before the one at its end
 
@@ -40,7 +41,7 @@ def assemble(cli: PrunelabCLI, folder: RunFolder, model: dict[str, Any]) -> tupl
     """The Trainer and the data module. Whatever the settings alone rule out is refused here."""
     built = {section: cli.build(section) for section in (*CALLBACKS, *OPTIONAL_CALLBACKS)}
     pruning, lottery, evaluation = built["pruning"], built["lottery"], built["evaluate"]
-    data, options = chat_if_meant(cli.build("data")), cli.build("trainer")
+    data, options = cli.build_data(folder.result.protocol), cli.build("trainer")
     evaluation.limit(data)
     check_optimizer(model["optimizer"], model["learning_rate"], model["finetune"])
     check_model_settings(model["finetune"], model["distillation"], model["gradient_checkpointing"])
@@ -52,6 +53,8 @@ def assemble(cli: PrunelabCLI, folder: RunFolder, model: dict[str, Any]) -> tupl
     ]
     callbacks += filter(None, (*built.values(), _reuse(folder, options)))
     checkpoint = _checkpoint(cli.build("checkpoint"), folder)
+    if model["privacy"] is not None:
+        callbacks.insert(0, PrivateRunCallback())  # before any file is written
     if options["enable_checkpointing"] is not False:
         callbacks += [checkpoint, StopCallback()]
     if lottery is not None and options["max_steps"] == -1 and options["max_epochs"] is None:
@@ -91,7 +94,10 @@ def _recipe(network: str | dict[str, Any]) -> dict[str, Any] | None:
 
 def _checkpoint(options: dict[str, Any], folder: RunFolder) -> RunCheckpoint:
     with reported("checkpoint"):
-        return RunCheckpoint(**options | {"dirpath": options["dirpath"] or folder.checkpoints})
+        checkpoint = RunCheckpoint(**options | {"dirpath": options["dirpath"] or folder.checkpoints})
+    if options["dirpath"]:  # which other runs may use too
+        checkpoint.latest_name = f"latest-{hashlib.sha256(bytes(folder.path.absolute())).hexdigest()[:8]}.ckpt"
+    return checkpoint
 
 
 def _trainer(options: dict[str, Any], callbacks: list[Callback], validates: bool) -> Trainer:

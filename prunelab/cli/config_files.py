@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from prunelab.core.errors import InputError
-from prunelab.data.decoding import open_text
+from prunelab.data.decoding import text_pieces
 
 MOST_CHARACTERS = 2**20
 MOST_DEPTH = 32
@@ -72,9 +72,12 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        with open_text(path) as file:
-            text = file.read(MOST_CHARACTERS + 1)
-    except (OSError, EOFError, UnicodeError) as error:
+        text = ""
+        for piece in text_pieces(path, advice="Save it as UTF-8."):
+            text += piece
+            if len(text) > MOST_CHARACTERS:
+                break
+    except (OSError, EOFError) as error:
         raise InputError(f"The config {path} can't be read: {getattr(error, 'strerror', None) or error}.") from error
     content = parse_yaml(text, f"The config {path}")
     if not isinstance(content, dict):

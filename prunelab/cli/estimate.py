@@ -70,6 +70,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         "Optimizer": estimate.optimizer,
         "Activations": estimate.activations,
         "Calibration": estimate.calibration,
+        "Copy to try shrinking on": estimate.trial_copy,
         "Importance moments": estimate.importance,
         "Recorded outputs": estimate.lessons,
         "Python and libraries": estimate.process + estimate.slack,
@@ -189,7 +190,7 @@ def _describe(trainer: Trainer, model: dict[str, Any], data: Any) -> tuple[Workl
     module, data.trainer = PrunableModule(**model), trainer
     module.needs_labels = needs_labels(trainer)
     module.source_dtype = stored or module.source_dtype
-    if length := getattr(contents_of(data), "window", None):
+    if length := getattr(data, "sequence_length", None):
         check_context(module, length)
 
     def loader() -> Any:

@@ -1,6 +1,7 @@
 """prunelab export: write a finished run's model in more formats."""
 
 import argparse
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -27,8 +28,14 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     formats, folder = Formats(names, options.gguf_type), RunFolder(options.run)  # type: ignore[arg-type]
     if not folder.result.complete or (exports := folder.result.export) is None:
         raise InputError(f"{folder.path} isn't a finished run. Name the output_dir of a `prunelab fit` that has ended.")
+    formats.check_room(folder.path, exports)
     formats.check(load(folder.export), load_tokenizer(str(folder.export)))
     with folder.amended():
+        if "gguf" in names and (options.gguf_type or "F16") != exports.get("gguf_type"):
+            folder.result.metrics.pop("gguf", None)
         formats.write(folder.path, exports)
     for name in names:
         print(f"{folder.path / PATHS[name]}: {filesize.decimal(exports['bytes'][name])}")
+    if "gguf" in names:
+        file = shlex.quote(str(folder.path / PATHS["gguf"]))
+        print(f"GGUF rounds the weights, so the run's figures don't hold for it. Score it with: prunelab test {file}")

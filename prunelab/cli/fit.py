@@ -1,6 +1,7 @@
 """prunelab fit: run, resume or reprint."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,18 +16,20 @@ from prunelab.cli.loggers import close_loggers
 from prunelab.cli.messages import naming_the_stage
 from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.summary import print_summary
-from prunelab.compat.lightning import find_callback
+from prunelab.compat.lightning import find_callback, resume_only_from
 from prunelab.core.errors import InputError
 from prunelab.core.notes import kept_in, note
 from prunelab.core.progress import say
 from prunelab.data.contents import contents_of, expect_training
 from prunelab.export.checksums import Exports, is_damaged, set_aside
 from prunelab.export.formats import PATHS, Formats
-from prunelab.export.loading import export_in
-from prunelab.models.pretrained import revision_of, trusting
+from prunelab.models.pretrained import trusting
 from prunelab.runs.folder import RunFolder
+from prunelab.runs.identity import SPLITS
+from prunelab.runs.inputs import input_hashes
 from prunelab.study.page import write_page
 from prunelab.training.module import PrunableModule
+from prunelab.training.private_run import remove_secrets
 
 
 def run(command: str, description: str, args: Sequence[str]) -> None:
@@ -48,14 +51,20 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
 
 
 def _fit(cli: PrunelabCLI, folder: RunFolder) -> None:
+    cli.pin_revision(folder.result)
     model = cli.build("model")
     trainer, data = assemble(cli, folder, model)
     folder.writes = trainer.is_global_zero
     processes = {"the number of processes": trainer.world_size} if trainer.world_size > 1 else {}
     expect_training(data, trainer)
+    _check_apart_from_data(cli, folder)
     if contents := contents_of(data):
-        contents.follow(folder.result.protocol or ({"bos": False} if cli.first_release_result else {}))
-    folder.admit(cli.identity | processes, _input_hashes(model, data))
+        contents.training_samples = folder.result.protocol.get("training_samples", contents.training_samples)
+    elif trainer.is_global_zero:
+        data.trainer = trainer
+        data.prepare_data()  # which may download the files that are about to be hashed
+    inputs = input_hashes(cli.settings, data)
+    folder.admit(cli.identity | processes, inputs, cli.defaults_version)
     if folder.result.complete and folder.writes:
         _mend_exports(folder)
     if folder.result.complete:
@@ -64,11 +73,14 @@ def _fit(cli: PrunelabCLI, folder: RunFolder) -> None:
         if not folder.export.exists():
             say(f"Its export, {folder.export}, is gone. Run it in another output_dir to get that back.")
         elif missing := [name for name in formats if not (folder.path / PATHS[name]).exists()]:
-            say(f"It has no {missing[0]} export. Add one with: prunelab export {folder.path} --formats {missing[0]}")
+            adding = shlex.join(["prunelab", "export", str(folder.path), "--formats", missing[0]])
+            say(f"It has no {missing[0]} export. Add one with: {adding}")
         return
     model["offload"] = fitting_offload(trainer, model, data, folder)
     checkpoint = find_callback(trainer, RunCheckpoint)
-    resume_from = folder.newest_checkpoint(Path(checkpoint.dirpath or "") if checkpoint else folder.checkpoints)
+    checkpoints = Path(checkpoint.dirpath or "") if checkpoint else folder.checkpoints
+    resume_from = folder.newest_checkpoint(checkpoints)
+    resume_only_from(trainer, resume_from)
     say(f"Resuming from {resume_from}" if resume_from else f"Running in {folder.path}")
     module = PrunableModule(**model)
     module.needs_labels = needs_labels(trainer)
@@ -81,6 +93,15 @@ def _fit(cli: PrunelabCLI, folder: RunFolder) -> None:
     finally:
         with suppress(OSError):
             close_loggers(trainer.loggers, succeeded=folder.result.complete)
+    if model["privacy"] is not None and folder.writes:
+        remove_secrets(folder.own_checkpoints(checkpoints))  # those that an earlier attempt left too
+
+
+def _check_apart_from_data(cli: PrunelabCLI, folder: RunFolder) -> None:
+    for key in SPLITS:
+        name = cli.identity.get(key)
+        if isinstance(name, str) and Path(name).expanduser().resolve() == folder.path.resolve():
+            raise InputError(f"output_dir is the folder of {key}, so the run would read its own files. Choose another.")
 
 
 def _mend_exports(folder: RunFolder) -> None:
@@ -92,7 +113,7 @@ def _mend_exports(folder: RunFolder) -> None:
     with folder.amended():
         if "safetensors" in damaged:
             result.status, result.stage = "interrupted", "export"
-            for stage in ("final", "validation"):
+            for stage in ("final", "validation", "gguf"):
                 result.metrics.pop(stage, None)
             result.write(folder.result_file)
         for name in damaged:
@@ -100,13 +121,3 @@ def _mend_exports(folder: RunFolder) -> None:
         if result.complete:
             gguf_type = export.get("gguf_type") if "gguf" in damaged else None
             Formats(cast(Any, damaged), gguf_type).write(folder.path, export)
-
-
-def _input_hashes(model: dict[str, Any], data: Any) -> dict[str, str | None]:
-    contents = contents_of(data)
-    hashes: dict[str, str | None] = {
-        f"data.{split}": value for split, value in (contents.hashes() if contents else {}).items()
-    }
-    if isinstance(model["network"], str):
-        hashes["model.network"] = revision_of(export_in(model["network"]), model["revision"])
-    return hashes

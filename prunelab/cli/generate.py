@@ -25,7 +25,9 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest token each time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--raw", action="store_true", help="don't put the prompt in the model's chat template")
-    parser.add_argument("--runtime", choices=["dense", "sparse"], help="by default sparse, if there is a packed export")
+    parser.add_argument(
+        "--runtime", choices=["dense", "sparse"], help="by default sparse, where a packed export is faster"
+    )
     parser.add_argument("--device", default="cpu", help="such as cuda")
     options = parser.parse_args(args)
     check_at_least("--max_new_tokens", options.max_new_tokens, 1)
@@ -63,7 +65,7 @@ def open_generator(
     """The model, and the runtime that it is on. A dense one is in its stored dtype, where that is fast."""
     packed = find_packed(name)
     can_be_sparse = packed and not (read_manifest(packed) or {}).get("additions") and find_spec("llvmlite")
-    runtime = runtime or ("sparse" if can_be_sparse else "dense")
+    runtime = runtime or ("sparse" if can_be_sparse and _has_fast_kernels(device) else "dense")
     if runtime == "sparse":
         network: Any = load(name, runtime="sparse", device=device)
     else:
@@ -73,6 +75,13 @@ def open_generator(
     if not hasattr(network, "generate") or getattr(network, "main_input_name", "input_ids") != "input_ids":
         raise InputError(f"{name} is a {type(network).__name__}, which doesn't continue text.")
     return network, runtime
+
+
+def _has_fast_kernels(device: torch.device) -> bool:
+    """Without AVX-512 the kernels are slower than a dense product. So are a GPU's 2:4 tensors, for single tokens."""
+    from prunelab.runtime.kernels import supported_instructions
+
+    return device.type == "cpu" and supported_instructions()[0] == "avx512"
 
 
 def check_context(network: Any, prompt: int, new: int) -> None:

@@ -17,7 +17,7 @@ data:
   --data.batch_size N           windows or examples in a batch (8)
 """
 _EVALUATION = """\
-  --evaluate.max_samples N      score only the first windows or examples of a split
+  --evaluate.max_samples N      score only the first windows of a text, or a sample of the examples
   --evaluate.stride N           tokens between the starts of windows
 """
 _MORE = """\
@@ -46,7 +46,7 @@ model:
 {_DATA}
 pruning:
   --pruning.sparsity SHARE      how much to remove, from 0 to below 1
-  --pruning.method CLASS        Magnitude (default), Wanda, SparseGPT, ADMM, SNIP, Minitron and others
+  --pruning.method CLASS        SparseGPT (default with data), Magnitude, Wanda, ADMM, SNIP, Minitron and others
   --pruning.pattern PATTERN     unstructured (default), 2:4, block:4x4, row or column;
                                 to shrink the model: neurons, heads, layers or channels
   --pruning.allocation CLASS    Uniform (default), Global, ERK, OWL, Sensitivity or PerLayer

@@ -2,7 +2,10 @@
 
 import os
 import secrets
+import shlex
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +13,19 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from prunelab.compat.overrides import overridden
 from prunelab.compat.wandb import has_stored_login, init_options, is_offline, started_run
 from prunelab.core.errors import first_line
 from prunelab.core.notes import note
 from prunelab.core.progress import say
+from prunelab.core.secrets import redacted_flags
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.history import append_history
 
 
 class _HistoryLogger(Logger):
+    is_local = True
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
@@ -70,7 +77,8 @@ def _outlive(logger: WandbLogger, folder: RunFolder) -> None:
         nonlocal failed
         try:
             if not failed:
-                method(*args, **kwargs)
+                with _secrets_off_the_command_line():  # W&B records it when the run starts, which any call may do
+                    method(*args, **kwargs)
         except Exception as error:  # its service, the network and the disk each fail in their own way
             failed = True
             note(f"W&B failed ({type(error).__name__}), so later figures are only in {folder.history.name}")
@@ -81,6 +89,10 @@ def _outlive(logger: WandbLogger, folder: RunFolder) -> None:
 
     for method in (logger.log_metrics, logger.log_hyperparams, logger.finalize, logger.after_save_checkpoint, finish):
         vars(logger)[method.__name__] = partial(guarded, method)
+
+
+def _secrets_off_the_command_line() -> AbstractContextManager[None]:
+    return overridden("argv", [(sys, [*sys.argv[:1], *redacted_flags(sys.argv[1:])])])
 
 
 def _tie_to_run(logger: WandbLogger, folder: RunFolder) -> None:
@@ -101,7 +113,8 @@ def _tie_to_run(logger: WandbLogger, folder: RunFolder) -> None:
         quiet.silent = True  # it would spend three lines on what the user asked for
         return  # `resume` stays, or syncing a resumed run would replace its first part
     if not _logged_in(options["settings"]):
-        say(f"Not logged in to W&B, so logging offline. Upload later with: wandb sync {options['dir']}/wandb/offline-*")
+        folder_name = shlex.quote(str(options["dir"]))
+        say(f"Not logged in to W&B, so logging offline. Upload later with: wandb sync {folder_name}/wandb/offline-*")
         options["mode"], quiet.silent = "offline", True  # it would say the same in three more lines
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -16,22 +17,34 @@ import prunelab
 from prunelab.callbacks.evaluation import EvaluationCallback
 from prunelab.callbacks.export import ExportCallback
 from prunelab.callbacks.pruning import PruningCallback
-from prunelab.callbacks.reuse import SHARED_VARIABLE
+from prunelab.cli.defaults import dependent_defaults, with_defaults
 from prunelab.cli.messages import explain, reported
 from prunelab.cli.sections import CALLBACKS, OPTIONAL_CALLBACKS
 from prunelab.cli.spelling import respelled
 from prunelab.core.errors import InputError
 from prunelab.core.secrets import redacted
+from prunelab.data.chat import chat_if_meant
+from prunelab.data.contents import contents_of
+from prunelab.data.protocol import RunProtocol
 from prunelab.export.loading import export_in
 from prunelab.export.manifest import read_manifest
 from prunelab.finetune.base import Full
 from prunelab.finetune.distillation import Distillation
 from prunelab.finetune.privacy import Privacy
+from prunelab.models.pretrained import revision_of
 from prunelab.pruning.learning.options import Learning
 from prunelab.pruning.patterns.shapes import NOfM, parse_pattern
 from prunelab.pruning.reconstruction import Reconstruction
 from prunelab.runs.identity import Identity, default_name, identify
-from prunelab.runs.result import RunResult
+from prunelab.runs.migrations import (
+    DEFAULTS_VARIABLE,
+    EARLIER_VERSIONS,
+    earlier_defaults,
+    guessed_encoding,
+    protocol_to_follow,
+    version_of,
+)
+from prunelab.runs.result import DEFAULTS_VERSION, RunResult
 from prunelab.training.module import PrunableModule
 
 _OPTIONAL_SECTIONS = OPTIONAL_CALLBACKS | {
@@ -45,7 +58,6 @@ _DEFAULT_CLASSES = {
     "model.finetune": "prunelab.Full",
     "model.lr_schedule": "prunelab.LinearDecay",
     "model.optimizer": "torch.optim.AdamW",
-    "pruning.method": "prunelab.Magnitude",
     "pruning.allocation": "prunelab.Uniform",
 }
 _DEFAULTS = {
@@ -73,9 +85,11 @@ class PrunelabCLI(LightningCLI):
 
     Attributes:
         settings: Every setting, resolved, as plain values.
+        defaults_version: Whose defaults fill them in: those that the run in `output_dir` began with, unless given.
     """
 
-    def __init__(self, command: str, description: str, args: Sequence[str]) -> None:
+    def __init__(self, command: str, description: str, args: Sequence[str], version: int | None = None) -> None:
+        self._version = version or int(os.environ.get(DEFAULTS_VARIABLE, 0))
         for name in prunelab.__all__:
             getattr(prunelab, name)  # jsonargparse knows a class by its short name once it is imported
         set_parsing_settings(subclasses_disabled=list(OPTIONAL_CALLBACKS.values()))
@@ -137,24 +151,48 @@ class PrunelabCLI(LightningCLI):
                 config[key] = Namespace(vars(defaults)) if config[key] else None
 
     def instantiate_classes(self) -> None:
-        self.settings: dict[str, Any] = self._plain(self.config)
+        given = self._plain(self.config)
         self.rate_is_default = self.config.model.learning_rate is None
-        if self.rate_is_default:
-            finetune = self.settings["model"]["finetune"]
-            usual = (resolve_name(finetune["class_path"]) if finetune else Full).default_learning_rate
-            self._set_rate(Full.default_learning_rate)
-            if usual != Full.default_learning_rate and self.first_release_result is None:
-                self._set_rate(usual)
+        earlier = None if self._version else self._earlier_run(given)
+        self.defaults_version = version_of(earlier) if earlier else self._version or DEFAULTS_VERSION
+        defaults = dependent_defaults(given, self.defaults_version)
+        if earlier and "encoding" in given["data"].get("init_args", {}):
+            defaults["data.init_args.encoding"] = guessed_encoding(earlier)
+        self.settings: dict[str, Any] = with_defaults(given, defaults)
+        for key, value in defaults.items():
+            if self.config.get(key) is None:
+                self.config[key] = _as_namespace(value)
+        self.identity = self._identity(self.settings, self.defaults_version)
+        self.output_dir = self._output_dir(self.settings, self.defaults_version)
 
-    def _set_rate(self, rate: float) -> None:
-        self.config.model.learning_rate = self.settings["model"]["learning_rate"] = rate
+    def _earlier_run(self, given: dict[str, Any]) -> RunResult | None:
+        """The result of the run that these settings stood for in an earlier release, if there is one."""
+        for version in EARLIER_VERSIONS:
+            settings = with_defaults(given, dependent_defaults(given, version))
+            file = self._output_dir(settings, version) / "result.json"
+            result = RunResult.read(file) if file.is_file() else None
+            if result and version_of(result) == version:
+                return result
+        return None
 
-    @property
-    def first_release_result(self) -> RunResult | None:
-        """Of this run, or of the first of its sweep, if that began with the first release's defaults."""
-        results = sorted(self.output_dir.parent.glob("trial-*/result.json")) if SHARED_VARIABLE in os.environ else []
-        result = results[0] if results else self.output_dir / "result.json"
-        return first if result.is_file() and (first := RunResult.read(result)).defaults_version is None else None
+    def build_data(self, recorded: RunProtocol) -> Any:
+        """The data module, keeping to what a run has recorded of it."""
+        length_given = "data.sequence_length" in self.identity or self.defaults_version < DEFAULTS_VERSION
+        data = chat_if_meant(self.build("data"), length_given)
+        if contents := contents_of(data):
+            contents.follow(protocol_to_follow(self.defaults_version, recorded))
+        return data
+
+    def pin_revision(self, recorded: RunResult) -> None:
+        """Settle on one commit of a hub model: the one that the run began with, wherever its branch is now."""
+        model = self.settings["model"]
+        if not isinstance(model["network"], str) or Path(model["network"]).expanduser().exists():
+            return
+        same_model = recorded.identity.get("model.network") == self.identity["model.network"]
+        same_revision = self.identity.get("model.revision") in (None, recorded.identity.get("model.revision"))
+        commit = recorded.inputs.get("model.network") if same_model and same_revision else None
+        commit = commit or revision_of(model["network"], model["revision"]) or model["revision"]
+        self.config.model.revision = model["revision"] = commit
 
     def build(self, section: str) -> Any:
         """The object of a section. For `model`, `trainer` and `checkpoint`, its arguments as a dict."""
@@ -163,22 +201,26 @@ class PrunelabCLI(LightningCLI):
             built = self.parser.instantiate(alone, instantiate_groups=False)[section]
             return CALLBACKS.get(section, dict)(**vars(built)) if isinstance(built, Namespace) else built
 
-    @property
-    def identity(self) -> Identity:
-        defaults = self._plain(
-            self.parser.parse_object({"model": {"network": "", "learning_rate": Full.default_learning_rate}})
-        )
-        return identify(redacted(self.settings), defaults, _OPTIONAL_SECTIONS)
+    @cached_property
+    def _usual(self) -> dict[str, Any]:
+        """What an identity leaves out."""
+        model = {"network": "", "learning_rate": Full.default_learning_rate}
+        return self._plain(self.parser.parse_object({"model": model, "pruning": {"method": "prunelab.Magnitude"}}))
 
-    @property
-    def output_dir(self) -> Path:
-        if (sweep := os.environ.get("WANDB_SWEEP_ID")) and (run := os.environ.get("WANDB_RUN_ID")):
-            return Path(self.settings["output_dir"] or f"runs/sweep-{sweep}", run).expanduser()  # under `wandb agent`
-        if self.settings["output_dir"] is not None:
-            return Path(self.settings["output_dir"]).expanduser()
-        network, method = self.settings["model"]["network"], self.settings["pruning"]["method"]
+    def _identity(self, settings: dict[str, Any], version: int) -> Identity:
+        identity = identify(redacted(settings), self._usual, _OPTIONAL_SECTIONS)
+        implied = {key.replace(".init_args", ""): value for key, value in earlier_defaults(version, settings).items()}
+        return {key: value for key, value in identity.items() if key not in implied or implied[key] != value}
+
+    def _output_dir(self, settings: dict[str, Any], version: int) -> Path:
+        sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+        if sweep and run:  # under `wandb agent`
+            return Path(settings["output_dir"] or f"runs/sweep-{sweep}", run).expanduser()
+        if settings["output_dir"] is not None:
+            return Path(settings["output_dir"]).expanduser()
+        network, method = settings["model"]["network"], settings["pruning"]["method"]
         model = Path(network).name if isinstance(network, str) else _class_name(network)
-        return Path("runs") / default_name(self.identity, model, _class_name(method) if method else "Magnitude")
+        return Path("runs") / default_name(self._identity(settings, version), model, _class_name(method))
 
     def _plain(self, config: Namespace) -> dict[str, Any]:
         return yaml.safe_load(self.parser.dump(config, skip_unset=False))
@@ -188,6 +230,10 @@ def _as_typed(pattern: str | int) -> str | int:
     """The YAML of `wandb sweep` and other programs turns an unquoted 2:4 into 124. But 128 is likelier a slip."""
     was_base_60 = str(pattern) in ("124", "248") or (str(pattern).isdecimal() and os.environ.get("WANDB_SWEEP_ID"))
     return int(pattern) if was_base_60 else str(pattern)
+
+
+def _as_namespace(value: Any) -> Any:
+    return Namespace({key: _as_namespace(item) for key, item in value.items()}) if isinstance(value, dict) else value
 
 
 def _is_export(network: Any) -> bool:

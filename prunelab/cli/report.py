@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prunelab.cli.summary import print_columns
-from prunelab.core.errors import InputError
+from prunelab.core.errors import InputError, printable
 from prunelab.core.files import atomic
 from prunelab.study.comparison import compare, find_runs
 from prunelab.study.figures import draw_comparisons
@@ -47,7 +47,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     for comparison in comparisons:
         titles, *rows = cells(comparison)
         print_columns(titles, rows)
-        print(caption(comparison))
+        print(printable(caption(comparison)))
     for path in options.output:
         if path.suffix.lower() in _FIGURES:
             draw_comparisons(comparisons, path, options.log)

@@ -9,9 +9,11 @@ from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 
+from prunelab.core.errors import printable
 from prunelab.core.files import size_of
 from prunelab.core.notes import describe_note
 from prunelab.export.checksums import Exports
+from prunelab.export.formats import PATHS
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.result import TASKS, Figures, RunResult, figure_text, metric_title, shown_metrics
 from prunelab.study.comparison import STAGES
@@ -39,7 +41,7 @@ def print_summary(folder: RunFolder) -> None:
         console.print(f"Note: {describe_note(message, layers)}")
     if folder.checkpoints.is_dir() and (size := size_of(folder.checkpoints)):
         console.print(f"Checkpoints: {folder.checkpoints}, {filesize.decimal(size)}, which only resuming needs")
-    console.print(f"Model: {folder.export}\nFigures: {folder.result_file}\nReport: {folder.report}")
+    console.print(printable(f"Model: {folder.export}\nFigures: {folder.result_file}\nReport: {folder.report}"))
 
 
 def print_scores(name: str, split: str, figures: Figures, protocol: Mapping[str, Any]) -> None:
@@ -57,9 +59,9 @@ def print_scores(name: str, split: str, figures: Figures, protocol: Mapping[str,
 
 
 def print_columns(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(*titles, box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(*map(printable, titles), box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(markup=False, highlight=False, width=10_000).print(table)  # wide, so that no name is cut short
 
 
@@ -67,8 +69,12 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
     sparsity, metrics, export = result.sparsity, result.metrics, result.export or Exports(bytes={})
     unit = "targeted weights" if sparsity["unit"] == "weights" else sparsity["unit"]
     yield "Sparsity", f"{sparsity['achieved']:.2%} of the {unit}"
-    if unit != "parameters":
+    if result.origin and result.origin.get("inherited"):
+        yield "", f"{sparsity['model']:.2%} of all parameters of {result.origin['name']}, the first model"
+    elif unit != "parameters":
         yield "", f"{sparsity['model']:.2%} of all parameters"
+    if "rounded" in sparsity:
+        yield "Rounded to zero", f"another {sparsity['rounded']:.2%} of the {unit}"
     if search := result.shrinking:
         for name, size in search["sizes"].items():
             yield f"Kept, {name}", f"{size:,} of {search['dense'][name]:,}"
@@ -78,10 +84,11 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
     for name in names:
         title = metric_title(name)
         digits = 2 if name.endswith("perplexity") else 4
-        for stage in STAGES:
+        for stage in (*STAGES, "gguf"):
             if name in metrics.get(stage, {}) and not (stage == "validation" and name.startswith(TASKS)):
-                remark = {"dense": " (not fine-tuned)", "final": f" (after {result.steps} steps)"}.get(stage, "")
-                yield f"{title}, {stage}", figure_text(metrics[stage], name, digits) + remark * bool(result.steps)
+                yield f"{title}, {stage}", figure_text(metrics[stage], name, digits) + _remark(result, stage)
+        if "gguf" in export["bytes"] and "gguf" not in metrics and name in metrics.get("final", {}):
+            yield f"{title}, gguf", "not scored; `prunelab test` takes the file"
     if privacy := result.privacy:
         yield "Privacy", f"epsilon {privacy['epsilon']:.3g} at delta {privacy['delta']:g}"
     if result.merge_drift is not None:
@@ -99,12 +106,24 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
         yield f"On disk, {name}", f"{filesize.decimal(size)} in {stored}"
 
 
+def _remark(result: RunResult, stage: str) -> str:
+    """What a figure holds for, where that isn't plain."""
+    export, remarks = result.export or Exports(bytes={}), []
+    if result.steps:
+        remarks += {"dense": ["not fine-tuned"], "final": [f"after {result.steps} steps"]}.get(stage, [])
+    if "gguf" in export["bytes"] and stage in ("final", "validation"):
+        remarks.append(f"of {PATHS['safetensors']}/")
+    if stage == "gguf":
+        remarks.append(f"of {PATHS['gguf']}, in {export.get('gguf_type')}")
+    return f" ({', '.join(remarks)})" if remarks else ""
+
+
 def print_table(rows: Iterable[tuple[str, str]]) -> Console:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     table = Table(show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     console.print(table, soft_wrap=False)
     return console

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.summary import print_columns
 from prunelab.core.errors import InputError, SweepError, check_at_least, required
 from prunelab.core.progress import say
-from prunelab.core.secrets import redacted
+from prunelab.core.secrets import REDACTED, redacted
 from prunelab.data.contents import contents_of
 from prunelab.runs.folder import RunFolder
+from prunelab.runs.inputs import input_hashes
+from prunelab.runs.result import RunResult
 from prunelab.study.protocols import protocol_of
 from prunelab.study.sweep_file import Sweep, read_sweep
 
@@ -38,18 +42,26 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     check_at_least("--workers", options.workers, 1)
     sweep = read_sweep(read_yaml(options.file), options.count).with_flags(extra)
     required("optuna", "prunelab sweep", "sweep")
-    from prunelab.study.trials import Trials, number_of
+    from prunelab.study.trials import Trials, defaults_version, number_of
     from prunelab.study.workers import Workers, run_folder_name
 
     name = str(sweep.content.get("name") or options.file.stem)
     folder = (options.output_dir or Path("runs", Path(name).name)).expanduser()
-    sample = _sample_trial(sweep)
+    version = defaults_version(name, folder, options.storage)
+    sample = _sample_trial(sweep, version)
     trials = Trials(sweep, name, folder, options.storage, _definition(sweep, sample))
+    started = {
+        folder / run_folder_name(number_of(trial), sweep.seeds[0]): trial.user_attrs["values"]
+        for trial in trials.all
+        if "values" in trial.user_attrs and trial.state.name != "FAIL"
+    }
+    _check_inputs(sweep, version, started)
+    sweep = _pinned(sweep, sample, next((RunFolder(path).result for path in started), RunResult()))
     if options.retry_failed:
         trials.retry_failed()
     finished = sum(trial.state.is_finished() for trial in trials.all)
     say(f"Running {max(0, sweep.trials - finished)} of {sweep.trials} trials in {folder}, with their output in logs/")
-    Workers(sweep, trials, folder, name, options.workers, sample.settings["trainer"]["devices"]).run()
+    Workers(sweep, trials, folder, name, options.workers, sample.settings["trainer"]["devices"], version).run()
 
     names, done = [parameter.name for parameter in sweep.parameters], trials.all
     rows = [
@@ -67,9 +79,32 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     if complete := [trial for trial in done if trial.state.name == "COMPLETE"]:
         values = {folder / run_folder_name(number_of(trial), sweep.seeds[0]): trial.value or 0 for trial in complete}
         _print_best(values, sweep.maximises)
-        print(f"Compare with: prunelab report {folder}")
+        print(f"Compare with: prunelab report {shlex.quote(str(folder))}")
     elif all(trial.state.is_finished() for trial in done):
         raise SweepError("No trial completed.")
+
+
+def _check_inputs(sweep: Sweep, version: int, started: dict[Path, dict[str, Any]]) -> None:
+    """The earlier trials only compare with later ones if their model, data and code are still the same."""
+    seen = set()
+    for path, values in started.items():
+        names = json.dumps({key: value for key, value in values.items() if not isinstance(value, int | float)})
+        folder = RunFolder(path)
+        if names in seen or not folder.result.inputs or REDACTED in names:  # numbers name no input
+            continue
+        seen.add(names)
+        cli = PrunelabCLI("fit", "", sweep.flags(values, sweep.seeds[0]), version)
+        cli.pin_revision(folder.result)
+        folder.check_inputs(input_hashes(cli.settings, cli.build_data(folder.result.protocol)))
+
+
+def _pinned(sweep: Sweep, sample: PrunelabCLI, first: RunResult) -> Sweep:
+    """With every trial on the commit of the hub model that the first one had."""
+    if any(parameter.name in ("model.network", "model.revision") for parameter in sweep.parameters):
+        return sweep
+    sample.pin_revision(first)
+    commit = sample.settings["model"]["revision"]
+    return sweep if commit is None else replace(sweep, command=[*sweep.command, f"--model.revision={commit}"])
 
 
 def _print_best(values: dict[Path, float], maximises: bool) -> None:
@@ -99,14 +134,14 @@ def _definition(sweep: Sweep, cli: PrunelabCLI) -> dict[str, Any]:
     return json.loads(json.dumps(redacted(own))) | given
 
 
-def _sample_trial(sweep: Sweep) -> PrunelabCLI:
+def _sample_trial(sweep: Sweep, version: int) -> PrunelabCLI:
     """The first of three trials whose config reads. A mistake in all three is refused once, not in every trial."""
     errors, readable = [], []
     for share in (0.5, 0.0, 1.0):
         values = {parameter.name: parameter.quantile(share) for parameter in sweep.parameters}
         try:
-            readable.append(PrunelabCLI("fit", "", sweep.flags(values, sweep.seeds[0])))
-            if contents := contents_of(readable[-1].build("data")):
+            readable.append(PrunelabCLI("fit", "", sweep.flags(values, sweep.seeds[0]), version))
+            if contents := contents_of(readable[-1].build_data({})):
                 contents.hashes()
             return readable[0]
         except InputError as error:

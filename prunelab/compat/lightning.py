@@ -2,24 +2,38 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.utilities import seed
 
 T = TypeVar("T")
 _select_checkpoint = _CheckpointConnector._select_ckpt_path
 
 
 def _remember_checkpoint(connector: Any, *args: Any, **kwargs: Any) -> Any:
-    connector.coming_checkpoint = _select_checkpoint(connector, *args, **kwargs)
+    chosen = _select_checkpoint(connector, *args, **kwargs)
+    connector.coming_checkpoint = getattr(connector, "only_checkpoint", chosen)
     return connector.coming_checkpoint
 
 
 _CheckpointConnector._select_ckpt_path = _remember_checkpoint  # type: ignore[method-assign, assignment]
+
+
+def resume_only_from(trainer: Trainer, path: Path | None) -> None:
+    """Given no path under Slurm, Lightning takes any hpc_ckpt file in the working folder, whichever job left it."""
+    vars(trainer._checkpoint_connector)["only_checkpoint"] = path
+
+
+def isolate_rng() -> AbstractContextManager[None]:
+    """Lightning's would start CUDA to read its generators, even in a run on the CPU."""
+    return seed.isolate_rng(include_cuda=torch.cuda.is_initialized())
 
 
 def coming_checkpoint(trainer: Trainer) -> Any | None:
@@ -107,7 +121,7 @@ def save_now(trainer: Trainer) -> bool:
         if keeper.monitor in ("step", None) and keeper.save_top_k:
             keeper._save_topk_checkpoint(trainer, keeper._monitor_candidates(trainer))
         else:  # ranked by a metric, it might not be kept
-            trainer.save_checkpoint(Path(keeper.dirpath or "") / "latest.ckpt")
+            trainer.save_checkpoint(Path(keeper.dirpath or "") / getattr(keeper, "latest_name", "latest.ckpt"))
     return True
 
 

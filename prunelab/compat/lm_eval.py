@@ -1,5 +1,6 @@
-"""lm-eval has no setting for its progress bars."""
+"""What lm-eval has no setting for."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -26,3 +27,14 @@ def bars_replaced(bar: type) -> Iterator[None]:
         overridden("bootstrap_stderr", [(metrics, quietly)]),
     ):
         yield
+
+
+@contextmanager
+def as_first_process() -> Iterator[None]:
+    """lm-eval returns no results where LOCAL_RANK isn't 0."""
+    rank = os.environ.pop("LOCAL_RANK", None)
+    try:
+        yield
+    finally:
+        if rank is not None:
+            os.environ["LOCAL_RANK"] = rank

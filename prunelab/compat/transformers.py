@@ -1,7 +1,7 @@
 """transformers' private switches."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,36 @@ def remember_revision(config: Any, revision: str | None) -> None:
 
 def loaded_revision(config: Any) -> str | None:
     return getattr(config, "_commit_hash", None)
+
+
+def loaded_names(model: Any, keys: Iterable[str], only_renamed: bool = False) -> dict[str, str]:
+    """For each key of a checkpoint, its name in the model's state dict. Keys that the model ignores are left out.
+
+    With `only_renamed`, so are those whose tensors are joined, split or rearranged on the way.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    mapping, own, names = get_model_conversion_mapping(model), model.state_dict(), {}
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    converters = [each for each in mapping if isinstance(each, WeightConverter)]
+    for key in sorted(keys, key=dot_natural_key):  # some renamings depend on the keys before
+        name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+        if (name in own or key in own) and not (only_renamed and converter):
+            names[key] = name if name in own else key
+    return names
+
+
+def always_in_fp32(model: Any) -> list[str]:
+    """Parts of the names of the tensors that transformers never narrows, such as a router's bias."""
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def optional_file(name: str, file: str, revision: str | None) -> str | None:
+    """None only if the model has no such file. A download that fails raises."""
+    from transformers.utils import cached_file
+
+    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
 def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:

@@ -1,11 +1,14 @@
 """How prunelab tells the user that something is wrong."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any, get_args
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class InputError(ValueError):
@@ -22,6 +25,11 @@ class SweepError(RuntimeError):
 
 class PrunelabWarning(UserWarning):
     """A skip or a fallback: the work went on, but not quite as asked."""
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that no name from a file can steer the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 3) -> str:

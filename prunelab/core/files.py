@@ -17,14 +17,17 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or a folder, which takes the name `path` only if all goes well."""
+def atomic(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield a place to write a file or a folder, which takes the name `path` only if all goes well.
+
+    Only its owner can read a `private` one.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     _remove(partial)  # left by a process that was killed
     try:
         with naming_a_full_disk(path):
-            partial.touch()
+            partial.touch(0o600 if private else 0o666)
             usual_mode = partial.stat().st_mode  # what the umask allows; safetensors would let only the owner read
             partial.unlink()
             yield partial
@@ -72,6 +75,20 @@ def files_in(path: Path) -> list[Path]:
         return [path]
     visible = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
     return sorted(file for file in visible if file.is_file())
+
+
+def input_files(path: Path) -> list[Path]:
+    """`files_in`, without the runs, sweeps and exports that prunelab has written below the folder."""
+    files = files_in(path)
+    ours = {file.parent for file in files if _marks_output(file)} - {path}
+    return [file for file in files if ours.isdisjoint(file.parents)]
+
+
+def _marks_output(file: Path) -> bool:
+    if file.name == "result.json":  # a name that anyone may use
+        with file.open("rb") as stream:
+            return b'"format_version"' in stream.read(64)
+    return file.name in ("prunelab.json", "sweep.journal")
 
 
 def size_of(path: Path) -> int:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from prunelab.core.errors import PrunelabWarning, some
+from prunelab.core.errors import PrunelabWarning, printable, some
 from prunelab.core.secrets import redacted
 
 Notes = dict[str, list[str]]  # each message, with the layers that it applies to
@@ -32,7 +32,7 @@ def withdraw(message: str) -> None:
 
 
 def describe_note(message: str, layers: Sequence[str]) -> str:
-    return f"{message} ({some(layers, 2)})." if layers else f"{message}."
+    return printable(f"{message} ({some(layers, 2)})." if layers else f"{message}.")
 
 
 def kept_in(notes: Notes) -> AbstractContextManager[None]:

@@ -109,6 +109,29 @@ def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return values.to(matrix.device), vectors.to(matrix.device)
 
 
+def cholesky_solve(right: Tensor, lower: Tensor) -> Tensor:
+    """Solve LLᵀx = right. On Apple's GPUs, only the latest versions of torch have a kernel for this."""
+    if not lower.is_mps:
+        return torch.cholesky_solve(right, lower)
+    halfway = torch.linalg.solve_triangular(lower, right, upper=False)
+    return torch.linalg.solve_triangular(lower.mT, halfway, upper=True)
+
+
+def cholesky_inverse(lower: Tensor) -> Tensor:
+    if not lower.is_mps:
+        return torch.cholesky_inverse(lower)
+    return cholesky_solve(torch.eye(len(lower), dtype=lower.dtype, device=lower.device), lower)
+
+
+@contextmanager
+def ieee_products() -> Iterator[None]:
+    """Make fp32 mean fp32. cuDNN rounds to TF32 by default, and a program may have told the other libraries to."""
+    backends: Any = torch.backends
+    libraries = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+    with overridden("fp32_precision", [(library, "ieee") for library in libraries]):
+        yield
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # The allocators of the CPU and of Apple's GPUs raise a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from prunelab.core.errors import printable
+
 _SECONDS_BETWEEN_LINES = 60
 
 
 def say(message: str) -> None:
     if not int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0):  # of several processes, the first speaks
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def progress_bar(

@@ -1,10 +1,10 @@
 """A run's folder: who may write to it, and where to pick up."""
 
 import os
-from collections.abc import Iterator, Mapping
+import secrets
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -18,7 +18,10 @@ from prunelab.export.formats import PATHS
 from prunelab.export.loading import EXPORT_FOLDER
 from prunelab.runs.environment import peak_memory_bytes
 from prunelab.runs.identity import Identity, differences
+from prunelab.runs.inputs import Inputs, changed_inputs
 from prunelab.runs.result import DEFAULTS_VERSION, RunResult, Stage
+
+RUN_KEY = "prunelab_run"  # in a checkpoint, the id of the run that saved it
 
 
 class RunFolder:
@@ -63,14 +66,14 @@ class RunFolder:
             yield
         self.enter(outer)
 
-    def admit(self, identity: Identity, inputs: Mapping[str, Any]) -> None:
+    def admit(self, identity: Identity, inputs: Inputs, defaults_version: int = DEFAULTS_VERSION) -> None:
         """Refuse unless the folder is free, or holds this very run. `inputs` are hashes of the model and the data."""
         if self._started:
-            self._check_same_run(identity, inputs)
+            self.check_same_run(identity, inputs)
         else:
             self._check_free()
             self.result.identity, self.result.inputs = identity, dict(inputs)
-            self.result.defaults_version = DEFAULTS_VERSION
+            self.result.defaults_version, self.result.run_id = defaults_version, secrets.token_hex(8)
         if not self.result.complete and self.writes:
             self._check_writable()
             if self._started:
@@ -116,22 +119,37 @@ class RunFolder:
             return True
 
     def newest_checkpoint(self, folder: Path) -> Path | None:
-        """The checkpoint of the latest step that can still be read."""
-        paths = sorted(folder.glob("*.ckpt")) if self._started else []
-        steps = {path: saved["global_step"] for path in paths if (saved := readable(path, "global_step"))}
+        """This run's checkpoint of the latest step that can still be read. Other runs may use the folder too."""
+        steps = self.own_checkpoints(folder)
         return next(filter(is_intact, sorted(steps, key=steps.__getitem__, reverse=True)), None)
 
-    def _check_same_run(self, identity: Identity, inputs: Mapping[str, Any]) -> None:
-        if changed := differences(self.result.identity, identity):
+    def own_checkpoints(self, folder: Path) -> dict[Path, int]:
+        """With their steps."""
+        steps = {}
+        for path in sorted(folder.glob("*.ckpt")) if self._started else []:
+            saved = readable(path, "global_step")
+            if saved and saved.get(RUN_KEY) == self.result.run_id:
+                steps[path] = saved["global_step"]
+        return steps
+
+    def check_same_run(self, identity: Identity, inputs: Inputs) -> None:
+        stored, identity = dict(self.result.identity), dict(identity)
+        commit = self.result.inputs.get("model.network", False)
+        if commit in (stored.get("model.revision"), identity.get("model.revision")):  # the inputs compare the commits
+            stored.pop("model.revision", None)
+            identity.pop("model.revision", None)
+        if changed := differences(stored, identity):
             raise InputError(
                 f"output_dir {self.path} holds a run with other settings: {'; '.join(changed)}. "
                 "Choose another output_dir, or put those settings back."
             )
-        stored = self.result.inputs
-        if changed := [key for key, value in inputs.items() if value is not None and stored.get(key) != value]:
+        self.check_inputs(inputs)
+
+    def check_inputs(self, inputs: Inputs, advice: str = "Choose another output_dir") -> None:
+        if changed := " and ".join(changed_inputs(self.result.inputs, inputs)):
             raise InputError(
-                f"The content of {' and '.join(changed)} has changed since the run in {self.path} began. "
-                "Choose another output_dir, or put the earlier content back."
+                f"{changed[0].upper()}{changed[1:]} has changed since the run in {self.path} began. "
+                f"{advice}, or put the earlier version back."
             )
 
     def _check_free(self) -> None:

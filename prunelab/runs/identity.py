@@ -9,16 +9,20 @@ from fnmatch import fnmatchcase
 from pkgutil import resolve_name
 from typing import Any
 
+from prunelab.core.secrets import redacted
+
 Identity = dict[str, Any]
 
-_SPLITS = [f"data.{split}" for split in ("train", "validation", "test", "calibration", "replay")]
+SPLITS = [f"data.{split}" for split in ("train", "validation", "test", "calibration", "replay")]
 _WITHOUT_EFFECT = (
     "output_dir",
     "budget",
     "budget.[!a]*",  # all but adapt: a run may go on with less memory than it began with
     "checkpoint.*",
+    "data.encoding",  # the text that it gives is hashed
     "data.num_workers",
     "evaluate.continuations",
+    "evaluate.prompts",
     "model.trust_remote_code",
     "export.formats",
     "export.gguf_type",
@@ -41,10 +45,12 @@ def identify(config: Mapping[str, Any], defaults: Mapping[str, Any], sections: M
     """Flatten a resolved config to dotted keys. `sections` names the class behind each optional section."""
     usual = dict(_flattened("", defaults, sections))
     return {
-        key: value
-        for key, value in _flattened("", config, sections)
-        if value != usual.get(key) and not any(fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT)
+        key: value for key, value in _flattened("", config, sections) if value != usual.get(key) and has_effect(key)
     }
+
+
+def has_effect(key: str) -> bool:
+    return not any(fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT)
 
 
 def _flattened(key: str, value: Any, sections: Mapping[str, type]) -> Iterator[tuple[str, Any]]:
@@ -61,7 +67,7 @@ def _flattened(key: str, value: Any, sections: Mapping[str, type]) -> Iterator[t
     elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
         for index, item in enumerate(value):
             yield from _flattened(f"{key}.{index}", item, sections)
-    elif isinstance(value, Mapping) and key in _SPLITS and "path" in value:
+    elif isinstance(value, Mapping) and key in SPLITS and "path" in value:
         yield key, _as_json(dict(sorted(value.items())))
     else:
         yield key, _as_json(list(value.items()) if isinstance(value, Mapping) else value)  # order can matter
@@ -84,6 +90,7 @@ def differences(stored: Identity, wanted: Identity) -> list[str]:
     def shown(identity: Identity, key: str) -> str:
         return json.dumps(identity[key]) if key in identity else "the default"
 
+    stored = redacted(stored)  # it may have been written when fewer forms counted as secrets
     keys = sorted(key for key in stored.keys() | wanted.keys() if stored.get(key, ...) != wanted.get(key, ...))
     return [f"{key} was {shown(stored, key)} and is now {shown(wanted, key)}" for key in keys]
 

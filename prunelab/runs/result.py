@@ -13,7 +13,7 @@ from prunelab.pruning.report import LayerCount
 from prunelab.runs.identity import Identity
 
 FORMAT_VERSION = 1
-DEFAULTS_VERSION = 2  # a run without one trains at a rate of 1e-4 unless told otherwise, whatever the method
+DEFAULTS_VERSION = 3  # migrations.py has the earlier ones
 
 Stage = Literal["check", "evaluate", "prune", "finetune", "export", "done"]
 Figures = dict[str, float]
@@ -25,6 +25,24 @@ class Sparsity(TypedDict, total=False):
     achieved: float
     model: float
     unit: str
+    rounded: float
+
+
+class Origin(TypedDict, total=False):
+    """The first, dense model.
+
+    Attributes:
+        name: For others to read, where `network` says how to open it here.
+        rounded_zeros: How many of the pruned model's zeros come from quantising.
+        inherited: Whether earlier runs lie between it and this one.
+    """
+
+    name: str
+    network: str
+    revision: str | None
+    parameters: int
+    rounded_zeros: int
+    inherited: bool
 
 
 @dataclass
@@ -47,6 +65,8 @@ class RunResult:
     identity: Identity = field(default_factory=dict)
     inputs: dict[str, str | None] = field(default_factory=dict)
     defaults_version: int | None = None
+    run_id: str | None = None
+    origin: Origin | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     wandb_id: str | None = None
     reused: list[str] | None = None

@@ -60,7 +60,7 @@ class PackedLinear(nn.Module):
         # A tile is multiplied in bfloat16 only if the model came in it, and so has been run in it.
         narrow = weight.dtype == torch.bfloat16 and has_fast_bf16(torch.device("cpu"))
         self._tile_dtype = torch.bfloat16 if narrow else torch.float32
-        self._bind()
+        self._kernels = compiled(self.variant)
 
     def _laid_out(self, weight: PackedTensor, bits: int) -> list[Tensor | None]:
         """The values stay as they are. Each row's mask starts a new word, with its first place in the lowest bit."""
@@ -80,16 +80,12 @@ class PackedLinear(nn.Module):
         scales = None if weight.scales is None else weight.scales.clone()
         return [values, torch.from_numpy(masks), torch.from_numpy(starts), scales]
 
-    def _bind(self) -> None:
-        addresses = (0 if part is None else part.data_ptr() for part in self._parts)
-        self._matrix, self._kernels = (*addresses, self.out_features, self._groups), compiled(self.variant)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_matrix", "_kernels")}
+        return {key: value for key, value in vars(self).items() if key != "_kernels"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._bind()  # a copy has other addresses
+        self._kernels = compiled(self.variant)  # another process has them at other addresses
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         raise InputError('A model on the sparse runtime has no state dict. Load it without runtime="sparse".')
@@ -129,7 +125,10 @@ class PackedLinear(nn.Module):
 
     def _run(self, kernel: int, steps: int, inputs: int, outputs: int, count: int) -> None:
         grain = 1 if self.out_features * self.in_features >= _LEAST_SHARED_WEIGHTS else steps
-        if _parallel_for()(0, steps, grain, kernel, _Arguments(*self._matrix, inputs, outputs, count)):
+        # Looked up for each call, since a tensor moves when it is shared with another process.
+        addresses = [0 if part is None else part.data_ptr() for part in self._parts]
+        arguments = _Arguments(*addresses, self.out_features, self._groups, inputs, outputs, count)
+        if _parallel_for()(0, steps, grain, kernel, arguments):
             raise RuntimeError("torch couldn't start the kernel's threads.")
 
     @property

@@ -11,6 +11,8 @@ from prunelab.core.grids import GRIDS, GROUP
 from prunelab.models.targets import bits_of
 from prunelab.pruning.masks import pack_bits, unpack_bits
 
+_ONES_IN_A_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+
 
 @dataclass(frozen=True)
 class PackedTensor:
@@ -32,6 +34,16 @@ class PackedTensor:
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + self.mask.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    def is_consistent(self) -> bool:
+        size = math.prod(self.shape)
+        count = int(_ONES_IN_A_BYTE[self.mask.numpy()].sum())
+        scales = 0 if self.scales is None else self.scales.numel()
+        return (
+            len(self.mask) == math.ceil(size / 8)
+            and self.values.numel() == (math.ceil(count / 2) if self.bits == 4 else count)
+            and scales == (size // GROUP if self.bits else 0)
+        )
 
     def unpacked(self) -> Tensor:
         present, values = unpack_bits(self.mask, self.shape[::-1] if self.transposed else self.shape), self.values

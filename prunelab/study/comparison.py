@@ -16,7 +16,7 @@ from prunelab.core.notes import note
 from prunelab.runs.result import RunResult, lower_is_better
 from prunelab.study.protocols import describe_protocol, protocol_of
 
-STAGES = ("dense", "shrunk", "pruned", "final", "validation")
+STAGES = ("dense", "start", "shrunk", "pruned", "final", "validation")
 DENSE_CONTROL = "dense control"  # in place of the method of a run that pruned nothing
 # A run's identity leaves out defaults, and these are worth a name in a table.
 _USUAL = {"pruning.method": "Magnitude", "pruning.pattern": "unstructured", "pruning.allocation": "Uniform"}
@@ -170,13 +170,21 @@ def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None)
     present = {key for each in settings for key in each}
     keys = sorted(key for key in present if any(each.get(key) != settings[0].get(key) for each in settings))
     for content in [key for key in keys if key.startswith("content of ")]:  # it adds nothing where the names differ
-        if any(key.startswith(content.removeprefix("content of ").partition(".")[0]) for key in keys):
+        named = content.removeprefix("content of ")
+        owner = named.removesuffix(".code") if named.endswith(".code") else named.partition(".")[0]
+        is_partly_known = any(content not in each for each in settings)
+        if (
+            any(key == owner or (key.startswith(owner) and not named.endswith(".code")) for key in keys)
+            or is_partly_known
+        ):
             keys.remove(content)
     keys = list(dict.fromkeys(["label"] * ("label" in present) + ["pruning.method", *keys]))
     share, unit = _common_share(results)
     rows = [
         Row(
-            _row_settings(each, keys, dense=not any(result.sparsity["achieved"] for result in group)),
+            _row_settings(
+                each, keys, dense=not any(result.sparsity["achieved"] or _goes_on(result) for result in group)
+            ),
             len(group),
             fmean(result.sparsity[share] for result in group),
             {
@@ -202,8 +210,13 @@ def _common_share(results: Sequence[RunResult]) -> tuple[Literal["achieved", "mo
     """Half of some layers isn't half of others, so then sparsity is counted over all parameters."""
     units = {result.sparsity["unit"] for result in results}
     totals = {(r.identity.get("model.network"), sum(layer.size for layer in r.layers)) for r in results}
-    alike = len(units) == 1 and len(totals) == len(dict(totals))
+    alike = len(units) == 1 and len(totals) == len(dict(totals)) and not any(map(_goes_on, results))
     return ("achieved", units.pop()) if alike else ("model", "parameters")
+
+
+def _goes_on(result: RunResult) -> bool:
+    """From a model that an earlier run has pruned."""
+    return bool(result.origin and result.origin.get("inherited"))
 
 
 def _trainings(result: RunResult) -> list[RunResult]:

@@ -35,7 +35,9 @@ def write_page(folder: RunFolder) -> None:
         result=result,
         method=_method(result),
         pretrained=is_pretrained(result),
-        stages={stage: stage_title(stage, is_pretrained(result)) for stage in STAGES if stage in result.metrics},
+        stages={
+            stage: stage_title(stage, is_pretrained(result)) for stage in (*STAGES, "gguf") if stage in result.metrics
+        },
         metric_title=metric_title,
         notes=[describe_note(message, layers) for message, layers in result.notes.items()],
         curves=_curves(read_history(folder.history), result.steps) if result.steps else None,

@@ -25,6 +25,7 @@ _FIELDS = {
 }
 _DEFAULTS = {"q": 1, "mu": 0, "sigma": 1}
 _EDGE = 1e-12
+MOST_GRID_VALUES = 10_000  # of one parameter
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,16 @@ class Parameter:
     def choices(self) -> list[Any] | None:
         """Every value that it can take, if a grid can list them."""
         spec = self.spec
-        if self.distribution == "int_uniform":
-            return list(range(spec["min"], spec["max"] + 1))
-        if self.distribution == "q_uniform":
-            steps = int((spec["max"] - spec["min"]) / spec["q"] + 1e-9)
+        if self.distribution in ("int_uniform", "q_uniform"):
+            span = (spec["max"] - spec["min"]) / spec.get("q", 1)
+            if not span < MOST_GRID_VALUES:
+                raise InputError(
+                    f"The sweep's {self.name} has over {MOST_GRID_VALUES:,} values, too many for a grid. "
+                    "Narrow it, or use random."
+                )
+            steps = int(span + 1e-9)
+            if self.distribution == "int_uniform":
+                return list(range(spec["min"], spec["max"] + 1))
             return [round(spec["min"] + count * spec["q"], 12) for count in range(steps + 1)]
         return [spec["value"]] if "value" in spec else spec.get("values")
 

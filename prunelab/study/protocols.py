@@ -19,6 +19,12 @@ def protocol_of(result: RunResult) -> str:
         for split, amount in _amounts(result).items()
     ]
     parts += _rules(result)
+    if "examples" in protocol and protocol.get("max_samples") and protocol.get("data_version", 1) == 1:
+        parts.append("the first examples, not a sample of all")
+    parts += [
+        f"code {value[:8]}" for key, value in result.inputs.items() if key in ("data.code", "model.task.code") and value
+    ]
+    parts += [f"{name} version {task['version']}" for name, task in protocol.get("tasks", {}).items()]
     parts += [f"the test split has {protocol['tokens']['test']:,} tokens"] if "tokens" in protocol else []
     return "; ".join(parts + _task(result))
 
@@ -50,7 +56,9 @@ def _rules(result: RunResult) -> list[str]:
 
 def _task(result: RunResult) -> list[str]:
     titles = {"model.task": "task {}", "evaluate.task_samples": "zero-shot tasks on their first {} examples"}
-    return [title.format(result.identity[key]) for key, title in titles.items() if result.identity.get(key)]
+    parts = [title.format(result.identity[key]) for key, title in titles.items() if result.identity.get(key)]
+    tasks = result.protocol.get("tasks", {}).items()
+    return parts + [f"{name} with {task['shots']} shots" for name, task in tasks if task["shots"]]
 
 
 def _data_name(result: RunResult, split: str) -> str:

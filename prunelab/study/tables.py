@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 
+from prunelab.core.errors import printable
 from prunelab.study.comparison import STAGES, Comparison, setting, stage_title
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
@@ -40,7 +41,7 @@ def cells(comparison: Comparison) -> list[list[str]]:
 
 def as_markdown(comparisons: Sequence[Comparison]) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"([\\`*\[\]<>|&]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+        return re.sub(r"([\\`*\[\]<>|&]|\b_|_\b)", r"\\\1", printable(" ".join(text.split())))
 
     parts = []
     for comparison in comparisons:
@@ -51,7 +52,7 @@ def as_markdown(comparisons: Sequence[Comparison]) -> str:
 
 def as_latex(comparisons: Sequence[Comparison]) -> str:
     def escaped(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+        return "".join(_LATEX.get(character, character) for character in printable(" ".join(text.split())))
 
     lines = [r"% Needs \usepackage{booktabs}"]
     for comparison in comparisons:
@@ -82,5 +83,12 @@ def as_csv(comparisons: Sequence[Comparison]) -> str:
     columns = [*{key: None for fields, _ in rows for key in fields}, *keys]
     writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
     writer.writeheader()
-    writer.writerows(fields | settings for fields, settings in rows)
+    writer.writerows({key: _inert(cell) for key, cell in (fields | settings).items()} for fields, settings in rows)
     return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    if not isinstance(cell, str) or re.fullmatch(r"-[\d.]+(e[-+]?\d+)?", cell):
+        return cell
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)

@@ -18,6 +18,8 @@ from prunelab.core.errors import InputError, first_line
 from prunelab.core.files import check_version
 from prunelab.core.secrets import redacted
 from prunelab.runs.identity import differences
+from prunelab.runs.migrations import version_of
+from prunelab.runs.result import DEFAULTS_VERSION, RunResult
 from prunelab.study.parameters import Parameter
 from prunelab.study.sweep_file import Sweep
 
@@ -57,6 +59,21 @@ class Claim:
         return self.trial.should_prune()
 
 
+def defaults_version(name: str, folder: Path, storage: str | None) -> int:
+    """Of the defaults that a sweep began with. Today's, if it hasn't begun."""
+    location = storage or str(folder / STORAGE)
+    if "://" not in location and not Path(location).exists():
+        return DEFAULTS_VERSION
+    try:
+        study = optuna.load_study(study_name=name if storage else "sweep", storage=_open(location))
+    except KeyError:
+        return DEFAULTS_VERSION
+    if "format_version" not in study.user_attrs:
+        return DEFAULTS_VERSION
+    results = (version_of(RunResult.read(file)) for file in sorted(folder.glob("trial-*/result.json")))
+    return study.user_attrs.get("defaults_version") or next(results, 2)
+
+
 class Trials:
     def __init__(
         self, sweep: Sweep, name: str, folder: Path, storage: str | None, definition: Mapping[str, Any]
@@ -76,6 +93,7 @@ class Trials:
             )
             if "format_version" not in study.user_attrs:
                 study.set_user_attr("definition", definition)
+                study.set_user_attr("defaults_version", DEFAULTS_VERSION)
                 study.set_user_attr("format_version", FORMAT_VERSION)
         check_version(study.user_attrs["format_version"], FORMAT_VERSION, "The sweep's storage")
         stored = study.user_attrs["definition"]

@@ -20,6 +20,8 @@ from prunelab.core.files import AFTER_A_FULL_DISK
 from prunelab.core.progress import say
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.history import read_history
+from prunelab.runs.migrations import DEFAULTS_VARIABLE
+from prunelab.runs.result import DEFAULTS_VERSION
 from prunelab.study.sweep_file import Sweep
 from prunelab.study.trials import Claim, Trials
 
@@ -50,7 +52,16 @@ def gpu_shares(workers: int, devices: Any) -> list[dict[str, str]]:
 
 
 class Workers:
-    def __init__(self, sweep: Sweep, trials: Trials, folder: Path, name: str, count: int, devices: Any = 1) -> None:
+    def __init__(
+        self,
+        sweep: Sweep,
+        trials: Trials,
+        folder: Path,
+        name: str,
+        count: int,
+        devices: Any = 1,
+        defaults_version: int = DEFAULTS_VERSION,
+    ) -> None:
         """`devices` is a trial's `trainer.devices`."""
         self._sweep, self._trials, self._folder, self._count = sweep, trials, folder, count
         self._interrupted = threading.Event()
@@ -59,7 +70,11 @@ class Workers:
             f"WANDB_{key.upper()}": str(sweep.content[key]) for key in ("project", "entity") if key in sweep.content
         }
         inherited = {key: value for key, value in os.environ.items() if key not in ("WANDB_RUN_ID", "WANDB_SWEEP_ID")}
-        own = {"WANDB_RUN_GROUP": name, SHARED_VARIABLE: str(folder / SHARED_FOLDER)}
+        own = {
+            "WANDB_RUN_GROUP": name,
+            SHARED_VARIABLE: str(folder / SHARED_FOLDER),
+            DEFAULTS_VARIABLE: str(defaults_version),
+        }
         self._environment = threads | inherited | named | own
         self._gpus = gpu_shares(count, devices)
 

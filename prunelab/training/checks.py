@@ -18,6 +18,7 @@ from prunelab.finetune.extension import Extension
 from prunelab.finetune.privacy import Privacy
 from prunelab.finetune.prompts import PrefixTuning, PromptTuning
 from prunelab.finetune.qlora import QLoRA
+from prunelab.pruning.allocations.by_score import Sensitivity
 from prunelab.pruning.policies.base import MaskPolicy
 from prunelab.pruning.policies.lottery import Lottery
 from prunelab.pruning.settings import Settings
@@ -85,13 +86,54 @@ def check_private_pruning(settings: Settings, policies: list[MaskPolicy], data: 
             "model.privacy is set, but the masks would follow gradients that get no noise. "
             "Use Magnitude, and regrowth.criterion=random."
         )
+    if settings.calibrates and not _has_public_data(data):
+        raise _calibrates_on_private()
+
+
+def check_private_calibration(settings: Settings, data: Any) -> None:
+    """Once the calibration data has been read: another file may still hold passages of the private one."""
     contents = contents_of(data)
-    if settings.calibrates and not (
-        contents.calibrates_apart() if contents else hasattr(data, "calibration_dataloader")
-    ):
+    if settings.calibrates and contents and contents.calibration_is_trained_on():
+        raise _calibrates_on_private()
+
+
+def _has_public_data(data: Any) -> bool:
+    contents = contents_of(data)
+    return contents.calibrates_apart() if contents else hasattr(data, "calibration_dataloader")
+
+
+def _calibrates_on_private() -> InputError:
+    return InputError(
+        "model.privacy is set, but pruning would calibrate on the private training data, with no noise. "
+        "Name public data that shares no passage with it in data.calibration, or use Magnitude."
+    )
+
+
+def can_calibrate(data: Any, module: Any, privacy: Privacy | None) -> bool:
+    """Whether there is data that pruning may run the network on without being told to."""
+    if privacy is not None:
+        return _has_public_data(data)
+    contents = contents_of(data)
+    if contents:
+        return contents.names["train"] is not None or contents.names["calibration"] is not None
+    # The batches of another LightningModule may be anything, unless it offers some for this.
+    is_prunable = module is None or hasattr(module, "task_for")
+    return is_prunable or any(hasattr(owner, "calibration_dataloader") for owner in (data, module))
+
+
+def check_trained_head(settings: Settings) -> None:
+    """These go by the model's predictions, which a new head makes at random."""
+    goal = settings.goal
+    by_predictions = {
+        "pruning.weigh_outputs": settings.options.weigh_outputs,
+        "pruning.allocation=Sensitivity": isinstance(settings.allocation, Sensitivity),
+        "pruning.learn": settings.learning,
+        "shrink's choice among kinds of unit": goal and (goal.units is None or len(goal.units) > 1),
+    }
+    if found := [name for name, is_set in by_predictions.items() if is_set and (settings.sparsity or goal)]:
         raise InputError(
-            "model.privacy is set, but pruning would calibrate on the private training data, with no noise. "
-            "Name public data in data.calibration, or use Magnitude."
+            f"{found[0]} goes by the model's predictions, but its head is new and random. Train the head first, with "
+            "pruning.sparsity=0, and name that run as model.network."
         )
 
 

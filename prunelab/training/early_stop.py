@@ -5,10 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from prunelab.compat.lightning import datamodule_of, loader_of
+from prunelab.compat.lightning import datamodule_of, isolate_rng, loader_of
 from prunelab.evaluation.scoring import score
 from prunelab.models.batches import tensors_in
 from prunelab.models.store import WeightStore

@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
 
 from prunelab.compat.lightning import datamodule_of, loader_of
 from prunelab.compat.overrides import overridden
+from prunelab.data.contents import spread_sample
 from prunelab.models.batches import moved
 from prunelab.models.modes import device_of
 
@@ -42,3 +45,20 @@ def calibration_loader(trainer: Trainer, samples: int) -> Iterable[Any] | None:
     else:
         loader = loader_of(trainer)
     return None if loader is None else transferred(trainer, module, data, loader)
+
+
+def first_batch(trainer: Trainer) -> Iterator[Any]:
+    """Of the training data, read only if it is asked for. A loader that can be gone through only once is spared."""
+    loader = loader_of(trainer)
+    if hasattr(loader, "__len__"):
+        yield from islice(transferred(trainer, trainer.lightning_module, datamodule_of(trainer), loader), 1)
+
+
+def sampled(loader: Any, count: int | None) -> Any:
+    """A loader over a fixed sample of all its examples, if it is a plain one. They may be sorted."""
+    if count is None or type(loader) is not DataLoader or type(loader.sampler) is not SequentialSampler:
+        return loader
+    if loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler:
+        return loader
+    examples = Subset(loader.dataset, spread_sample(len(loader.sampler), count))
+    return DataLoader(examples, loader.batch_size, collate_fn=loader.collate_fn)

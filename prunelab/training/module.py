@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from prunelab.compat.fsdp import shard, unshard
 from prunelab.compat.fsdp_strategy import FSDP2Strategy
+from prunelab.compat.lightning import find_callback
 from prunelab.core.errors import InputError, check_choice, check_instance, check_unchanged, plain_number, some
 from prunelab.core.notes import note
 from prunelab.core.paging import spilling
@@ -27,7 +28,9 @@ from prunelab.evaluation.scoring import Scorer
 from prunelab.evaluation.task import Task
 from prunelab.evaluation.task_inference import infer_task, task_of_network
 from prunelab.export.frozen_file import find_frozen, frozen_of
-from prunelab.export.loading import export_in, find_tokenizer, open_network
+from prunelab.export.loading import export_in, find_tokenizer
+from prunelab.export.manifest import read_manifest
+from prunelab.export.opening import open_for_pruning
 from prunelab.finetune.base import Finetune, Full
 from prunelab.finetune.distillation import Distillation
 from prunelab.finetune.extension import Extended, Extension, base_of
@@ -47,6 +50,7 @@ from prunelab.training.budget import sensors
 from prunelab.training.checks import check_finite, check_model_settings, check_trainer, planned_steps
 from prunelab.training.data_parallel import processes_of, without_repeats
 from prunelab.training.frozen import FrozenWeights, fill_in
+from prunelab.training.private_run import PrivateRunCallback
 from prunelab.training.recipe import Recipe
 from prunelab.training.step import TrainingStep
 
@@ -117,15 +121,16 @@ class PrunableModule(LightningModule):
         if labels and (len(labels) < 2 or len({str(label).casefold() for label in labels}) < len(labels)):
             raise InputError(f"model.labels is {labels}, but it must name two or more different classes.")
         with trusting(trust_remote_code):
-            opened = network if isinstance(network, nn.Module) else open_network(name or "", wanted, revision, on_disk)
-            self.network = opened.to(dtype=wanted) if name is None else opened
+            if isinstance(network, nn.Module):
+                self.network = network.to(dtype=wanted)
+                self.source_dtype = next((parameter.dtype for parameter in network.parameters()), torch.float32)
+            else:
+                self.network, self.source_dtype = open_for_pruning(str(name), wanted, revision, on_disk)
             self.tokenizer = find_tokenizer(self.network, tokenizer, name, revision)
-        self.source_dtype = next((parameter.dtype for parameter in self.network.parameters()), torch.float32)
-        widened = torch.float32 if name is not None and dtype is None else None
         if on_disk:
-            spill_weights(self.network, widened)
-        elif widened:
-            self.network.float()
+            spill_weights(self.network)
+        self.image_depth = (read_manifest(Path(name)) or {}).get("image_depth") if name else None
+        self.has_own_tokenizer, self.head_is_random = tokenizer is None, False
         self.needs_labels, self._labels, self._own_task, self._trains_head = True, labels, task, True
         self.masks, self.frozen = Masks(), FrozenWeights()
         self.task = task or task_of_network(base_of(self.network), self.tokenizer)
@@ -169,10 +174,8 @@ class PrunableModule(LightningModule):
         if self.offload == "disk":
             spill_weights(self.network)
         self.task = self._own_task or task_of_network(self.network)
-        note(
-            f"The model got a new head for {len(labels)} classes ({some(labels)}), random until it is trained. "
-            "Pruning that goes by predictions or gradients is better done in a second run, on this one's export"
-        )
+        self.head_is_random = True
+        note(f"The model got a new head for {len(labels)} classes ({some(labels)}), random until it is trained")
 
     def store_on(self, device: torch.device) -> WeightStore:
         offload = self.offload
@@ -194,6 +197,11 @@ class PrunableModule(LightningModule):
             self.check_fit_settings()
             self.stepper.reset()
             self.keep_teacher()
+
+    def configure_callbacks(self) -> list[Callback]:
+        is_fit = self.trainer.state.fn == TrainerFn.FITTING
+        is_there = find_callback(self.trainer, PrivateRunCallback)
+        return [PrivateRunCallback()] if self.recipe.privacy and is_fit and not is_there else []
 
     def configure_model(self) -> None:
         if self._trainer is not None and self.trainer.state.fn == TrainerFn.FITTING and self.trainer.max_steps != 0:
@@ -251,8 +259,10 @@ class PrunableModule(LightningModule):
 
     def on_train_end(self) -> None:
         check_finite(self.trainer)
+        self.head_is_random = False
 
     def on_fit_end(self) -> None:
+        self.stepper.forget_secret()
         self.frozen.follow(None)
         self.detach_finetune()
 

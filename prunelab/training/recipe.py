@@ -14,6 +14,7 @@ from prunelab.finetune.optimizer import OptimizerFactory, build_optimizer
 from prunelab.finetune.privacy import Privacy
 from prunelab.finetune.rates import ConstantRate, LRSchedule
 from prunelab.finetune.recompute import can_recompute
+from prunelab.models.blocks import TEACHER_INDEX, find_blocks
 from prunelab.models.modes import device_of, without_cache
 from prunelab.models.store import twin_of
 from prunelab.training.micro_batches import Losses
@@ -61,6 +62,8 @@ class Recipe:
     def dense_copy(self, network: nn.Module) -> nn.Module:
         """A frozen copy of the network as it was when this was first called."""
         if self._dense is None:
+            for index, block in enumerate(find_blocks(network)):
+                vars(block)[TEACHER_INDEX] = index
             self._dense = twin_of(network).requires_grad_(False).eval()
         return self._dense
 

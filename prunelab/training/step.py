@@ -42,11 +42,18 @@ class TrainingStep:
         self._secret, self._accounted = secrets.randbits(128), None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"secret": hex(self._secret), "accounted": self._accounted} if self._accounted else {}
+        if not self._accounted:
+            return {}
+        return {"accounted": self._accounted} | ({"secret": hex(self._secret)} if self._secret else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The checkpoint of a finished fit has no secret, so any further steps get a new one."""
+        self._accounted = state.get("accounted", self._accounted)
         if "secret" in state:
-            self._secret, self._accounted = int(state["secret"], 16), state["accounted"]
+            self._secret = int(state["secret"], 16)
+
+    def forget_secret(self) -> None:
+        self._secret = 0
 
     def begin(self, trainer: Trainer) -> None:
         self.private = private_steps(self._recipe.privacy, trainer)

@@ -34,7 +34,7 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_means_the_same_however_it_was_written_and_saved(encoding):
     assert settings(SLOPPY.replace("\n", "\r\n").encode(encoding)) == settings(CLEAN.encode())
 

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prunelab
+from prunelab.data.contents import spread_sample
 from tests.support import block_matrices, labelled_loader, same_weights, sparsity_of, tiny_lm, zeros
 
 
@@ -93,9 +94,9 @@ def test_flags_alone_run_one_epoch_in_a_folder_named_after_the_config(config, co
     ]
     flags += ["--pruning.sparsity=0.5", "--trainer.logger=false", "--pruning.exclude=['*.c_fc', '*.c_attn']"]
     assert command("fit", *flags).status == 0
-    assert "already complete" in command("fit", *flags, "--pruning.method=Magnitude", "--data.num_workers=1").err
+    assert "already complete" in command("fit", *flags, "--pruning.method=SparseGPT", "--data.num_workers=1").err
     (folder,) = Path("runs").iterdir()
-    assert folder.name.startswith(f"{model_folder.name}-magnitude-")
+    assert folder.name.startswith(f"{model_folder.name}-sparsegpt-")
     result = json.loads((folder / "result.json").read_text())
     assert (result["steps"], len(result["layers"])) == (5, 4)  # 36 windows in batches of 8
 
@@ -136,7 +137,8 @@ def test_sparsity_zero_is_a_dense_control(fit):
 
 def test_an_export_is_a_network_for_another_run(fit):
     first, second = fit(name="a"), fit("--model.network=a", "--pruning.sparsity=0.75", name="b")
-    assert second.result["metrics"]["dense"] == first.result["metrics"]["final"]
+    assert second.result["metrics"]["start"] == first.result["metrics"]["final"]
+    assert second.result["metrics"]["dense"] == first.result["metrics"]["dense"]
     assert not any(second.weights[name][weight == 0].any() for name, weight in block_matrices(first.weights).items())
 
 
@@ -170,8 +172,9 @@ def test_a_users_own_network_and_data_module_are_named_by_import_path(fit):
     run = fit(f"--model.network={network}", f"--data={__name__}.Points", "--evaluate.max_samples=20")
     loaded, (inputs, labels) = prunelab.load("out/model"), labelled_loader().dataset.tensors
     assert zeros(loaded[0].weight) == 48
+    rows = spread_sample(len(inputs), 20)
     assert (
-        run.result["metrics"]["final"]["accuracy"] == (loaded(inputs[:20]).argmax(1) == labels[:20]).sum().item() / 20
+        run.result["metrics"]["final"]["accuracy"] == (loaded(inputs[rows]).argmax(1) == labels[rows]).sum().item() / 20
     )
     assert "no validation split" in run.out
 

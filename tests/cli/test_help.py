@@ -34,6 +34,7 @@ def known_keys():
     defaults = {
         key: settings["data"] if key == "data" else settings[key.split(".")[0]][key.split(".")[1]] for key in _BASES
     }
+    defaults["pruning.method"] = None  # it depends on other settings
     return {
         "sections": {"": list(settings), **sections},
         "classes": {name: list(inspect.signature(cls).parameters) for name, cls in sorted(chosen.items())},

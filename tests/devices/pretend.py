@@ -50,7 +50,8 @@ def _missing_on_mps():
 
     keys = {name: set(backends(entry).replace(",", " ").split()) for name, entry in entries.items()}
     served = {"MPS", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"}
-    return {name for name, own in keys.items() if {"CPU", "CUDA"} <= own and not own & served}
+    missing = {name for name, own in keys.items() if {"CPU", "CUDA"} <= own and not own & served}
+    return missing | {"cholesky_solve", "cholesky_inverse"}  # in the oldest torch that prunelab allows
 
 
 class Accelerator:

@@ -3,7 +3,16 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
-from prunelab import GradualScheduleCallback, InputError, LoRA, PrunableModule, PruningCallback, SparseGPT, prune
+from prunelab import (
+    GradualScheduleCallback,
+    InputError,
+    LoRA,
+    Magnitude,
+    PrunableModule,
+    PruningCallback,
+    SparseGPT,
+    prune,
+)
 from prunelab.pruning.masks import Masks
 from tests.support import block_matrices, quiet_trainer, snapshot, sparsity_of, tiny_lm, token_batches
 
@@ -19,7 +28,7 @@ def test_merging_keeps_the_zeros_and_the_adapters_logits(kind, dropout):
     expected, adapted = tiny_lm(kind), []
     prune(expected, sparsity=0.8)
     look = LambdaCallback(on_train_end=lambda *_: adapted.append(module.eval()(ids).logits))
-    quiet_trainer(PruningCallback(sparsity=0.8), look, max_steps=4).fit(module, loader())
+    quiet_trainer(PruningCallback(Magnitude(), 0.8), look, max_steps=4).fit(module, loader())
     torch.testing.assert_close(module.network(ids).logits, adapted[0])
     before, after = snapshot(expected), snapshot(module.network)
     assert after.keys() == before.keys()

@@ -66,7 +66,7 @@ def test_additions_train_alone_and_take_part_in_generating(kind, finetune):
     module, ids = PrunableModule(tiny_lm(kind), finetune=finetune, learning_rate=0.05), token_batches(1)[0]
     expected = tiny_lm(kind)
     prunelab.prune(expected, sparsity=0.5)
-    quiet_trainer(PruningCallback(sparsity=0.5), max_steps=8).fit(module, DataLoader(ids, batch_size=4))
+    quiet_trainer(PruningCallback(prunelab.Magnitude(), 0.5), max_steps=8).fit(module, DataLoader(ids, batch_size=4))
     network = module.network.eval()
     assert same_weights(snapshot(network.base), snapshot(expected))
     losses = [module.task.loss(*module.task.predict(each, ids)) for each in (network, expected)]
@@ -162,7 +162,7 @@ def test_a_run_goes_on_from_an_earlier_one_with_its_zeros_and_some_of_its_data(f
     Path("new.txt").write_text("\n".join(sentences(32, seed=5)))  # 320 tokens: 19 windows once validation is cut
     flags = ["--model.network=first", "--pruning.sparsity=null", "--data.train=new.txt", "--trainer.max_steps=-1"]
     second = fit(*flags, "--data.replay=train.txt", "--data.replay_share=0.25", "--data.batch_size=1")
-    assert second.result["steps"] == 19 + 40 // 4
+    assert second.result["steps"] == 19 + 36 // 4  # a tenth of the earlier text may have been held out
     for name, weight in block_matrices(first.weights).items():
         assert torch.equal(second.weights[name] == 0, weight == 0)
         assert not torch.equal(second.weights[name], weight)
@@ -173,7 +173,7 @@ def test_adapters_train_further_under_a_schedule_and_refuse_another_method(fit):
     fit(*flags, name="first")
     second = fit(*flags, "--model.network=first", "--pruning.sparsity=0.75", "--schedule.end_step=2")
     assert sparsity_of(AutoModelForCausalLM.from_pretrained("out/model").state_dict()) == 0.75
-    assert second.result["metrics"]["dense"] == json.loads(Path("first/result.json").read_text())["metrics"]["final"]
+    assert second.result["metrics"]["start"] == json.loads(Path("first/result.json").read_text())["metrics"]["final"]
     assert "same settings" in fit("--model.network=first", name="other", expect=2).err
 
 

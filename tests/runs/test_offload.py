@@ -45,7 +45,8 @@ def assert_same_run(found, expected, slower=False):
     notes = {note: layers for note, layers in found.result["notes"].items() if "which is slower" not in note}
     assert (notes, len(found.result["notes"])) == (expected.result["notes"], len(notes) + slower)
     for stage, figures in expected.result["metrics"].items():
-        assert found.result["metrics"][stage] == pytest.approx(figures, rel=1e-5)
+        if stage != "gguf":  # scoring that file takes the whole model in memory
+            assert found.result["metrics"][stage] == pytest.approx(figures, rel=1e-5)
 
 
 NEVER_OFFLOADED = ("budget", "learned")  # pruning.learn refuses it

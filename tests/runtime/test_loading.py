@@ -4,6 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prunelab
 from prunelab import InputError, PrunelabWarning
+from prunelab.runtime.kernels import supported_instructions
 from prunelab.runtime.linear import PackedLinear
 from tests.support import mlp, tiny_lm, tiny_resnet, token_batches
 
@@ -71,7 +72,8 @@ def test_generate_and_bench(fit, command):
     expected = network.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6, do_sample=False)[0, 3:]
     written = command("generate", "out", "--prompt", prompt, "--max_new_tokens=6")
     assert written.out.strip() == tokenizer.decode(expected, skip_special_tokens=True)
-    assert "sparse runtime" in written.err
+    assert ("sparse runtime" in written.err) == ("avx512" in supported_instructions())  # elsewhere it is slower
+    assert command("generate", "out", "--prompt", prompt, "--max_new_tokens=6", "--runtime=sparse").out == written.out
     assert "don't fit in the model's context of 64" in command("generate", "out", "--prompt", prompt).err
     timed = command("bench", "out", "--generate", "--max_new_tokens=3")
     assert all(words in timed.out for words in ("dense, float32", "sparse", "Tokens/s", "times as fast"))

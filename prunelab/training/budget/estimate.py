@@ -8,9 +8,9 @@ from itertools import chain
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
+from prunelab.compat.lightning import isolate_rng
 from prunelab.compat.torch import FakeTensorMode
 from prunelab.core.errors import first_line
 from prunelab.core.notes import note, unreported
@@ -31,6 +31,7 @@ from prunelab.pruning.calibration.importance import keeps_correlations
 from prunelab.pruning.learning.inputs import STEP_TOKENS
 from prunelab.pruning.learning.teacher import WATCHED_DEPTHS
 from prunelab.pruning.masks import Masks
+from prunelab.pruning.methods.base import solves_as
 from prunelab.pruning.methods.sparsegpt import SparseGPT
 from prunelab.pruning.settings import Settings
 from prunelab.training.budget.footprint import Estimate
@@ -105,6 +106,7 @@ class Workload:
             gradients=0,
             optimizer=0,
             activations=0,
+            trial_copy=dense if self.pruning is not None and self.pruning.changes_shapes else 0,
             calibration=stored + working,
             stored=stored,
             importance=(importance := self._importance()),
@@ -239,7 +241,7 @@ class Workload:
     def _calibration(self) -> tuple[int, int]:
         """The stored inputs of one block; and its weights, its statistics and the solver's copies of a layer."""
         settings = self.pruning
-        if settings is None or not settings.sparsity:
+        if settings is None or not (settings.sparsity or settings.goal or settings.grid):
             return 0, 0
         solving = 4 * max(target.size for target in self._targets) * (4 if settings.calibrates else 3)
         if not settings.calibrates:
@@ -252,7 +254,7 @@ class Workload:
             4 * settings.options.calibration_samples * sample.numel() * (1 if sample.is_floating_point() else width)
         )
         squares = [4 * target.shape[1] ** 2 for whole in layers for target in whole.parts()]
-        if type(settings.method) is SparseGPT and not settings.follows_dense:
+        if solves_as(settings.method, SparseGPT) and not settings.follows_dense:
             # Its one factor, beside the copy that it is made from or, later, the solver's copies of the layer.
             return stored, sum(squares) + max(squares) + max(*squares, solving)
         grams = sum(squares) + 3 * max(squares) if settings.needs.gram or settings.follows_dense else 0

@@ -13,6 +13,7 @@ class Estimate:
         block: The largest block, in fp32.
         outside: The weights outside the blocks.
         calibration: The work on one block, and `stored`, its inputs, which are never on a GPU.
+        trial_copy: The copy of the model on which shrinking is tried.
         importance: The moments that Sensitivity and weigh_outputs measure.
         logits: A batch's, with their probabilities and gradients, while those moments are measured.
         scores: What is kept of every weight while pruning, such as the sums of its gradients.
@@ -35,6 +36,7 @@ class Estimate:
     activations: int
     calibration: int
     stored: int
+    trial_copy: int
     importance: int
     logits: int
     scores: int
@@ -63,7 +65,7 @@ class Estimate:
             return {stage: self.process + size for stage, size in working.items()}
         working = {
             "evaluation": self.scoring,
-            "pruning": self._pruning + self.lessons,
+            "pruning": self._pruning + self.lessons + self.trial_copy,
             **({"learning": self.learning + self.lessons} if self.learning else {}),
             "export": self.exported + self.scoring + self.slack,
         }
@@ -95,7 +97,8 @@ class Estimate:
     @property
     def scratch(self) -> int:
         """The disk that is in use only while the run lasts."""
-        passing = max(self.stored + self.importance + self.scores, self.exported * (self.exported != self.dense))
+        pruning = self.stored + self.importance + self.scores + self.trial_copy
+        passing = max(pruning, self.exported * (self.exported != self.dense))
         passing = max(passing, self.weights * (self.shards > 1 or self.weights < self.dense) * self.shards)
         return (self.dense + self.masks + self.teacher + passing) * (self.offload == "disk")
 

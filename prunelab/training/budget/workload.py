@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 
+from prunelab.compat.lightning import isolate_rng
 from prunelab.data.contents import contents_of
 from prunelab.models.batches import sample_count
 from prunelab.training.budget.estimate import Step
@@ -23,8 +23,12 @@ def wanted_step(trainer: Trainer, module: PrunableModule, batch: Any) -> Step | 
 
 
 def typical_batch(trainer: Trainer, module: PrunableModule, data: Any, loader: Any) -> Any:
-    """Text has the shape that the config says, so none is read. `loader` makes the training loader."""
-    if length := getattr(contents_of(data), "window", None):
-        return {"input_ids": torch.zeros(data.batch_size, length, dtype=torch.long)}
-    with isolate_rng():
-        return next(iter(transferred(trainer, module, data, loader())), None)
+    """A batch of the longest text. None is read if the config says how long. `loader` makes the training loader."""
+    contents = contents_of(data)
+    batch = None
+    if contents is None or not (contents.only_tokens and contents.window):
+        with isolate_rng():
+            batch = next(iter(transferred(trainer, module, data, loader())), None)
+    if contents and contents.only_tokens and contents.window:
+        return {"input_ids": torch.zeros(data.batch_size, contents.window, dtype=torch.long)}
+    return batch
