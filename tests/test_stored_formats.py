@@ -120,6 +120,8 @@ def test_a_killed_run_of_version_2_ends_where_that_version_did(name, folder, fla
     run = command("fit", *flags)
     assert (run.status, folder in run.err) == (0, True), run.err
     ours, theirs = load_file(f"{folder}/model/model.safetensors"), load_file(f"{name}.safetensors")
+    for key in [key for key in theirs if key.endswith("key.bias")]:  # its true gradient is 0, so Adam follows rounding
+        del ours[key], theirs[key]
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     run.folder, expected = Path(folder), json.loads(Path(f"{name}.json").read_text())
     for stage, figures in expected.items():

@@ -109,8 +109,8 @@ def without_nan(content: Any) -> Any:
     return json.loads(json.dumps(content), parse_constant=lambda _: None)
 
 
-def write_json(path: Path, content: Any) -> None:
-    with atomic(path) as partial:
+def write_json(path: Path, content: Any, private: bool = False) -> None:
+    with atomic(path, private) as partial:
         partial.write_text(json.dumps(without_nan(content), indent=2) + "\n", encoding="utf-8")
 
 

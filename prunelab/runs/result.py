@@ -103,7 +103,12 @@ class RunResult:
             for key in [key for key in figures if key.startswith(TASKS)]:
                 task, _, metric = key.removeprefix(TASKS).rpartition(".")
                 figures.setdefault("tasks", {}).setdefault(task, {})[metric] = figures.pop(key)
-        write_json(path, content | unknown)
+        write_json(path, content | unknown, self.is_private)
+
+    @property
+    def is_private(self) -> bool:
+        """Its figures come from private data, and have had no noise."""
+        return "model.privacy" in self.identity
 
     @property
     def complete(self) -> bool:

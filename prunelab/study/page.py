@@ -45,7 +45,7 @@ def write_page(folder: RunFolder) -> None:
         command=shlex.join(["prunelab", "fit", f"--config={folder.config}", f"--output_dir={folder.path}-again"]),
         config=folder.config.read_text(encoding="utf-8"),
     )
-    with atomic(folder.report) as partial:
+    with atomic(folder.report, folder.result.is_private) as partial:
         partial.write_text(page, encoding="utf-8")
 
 

@@ -155,8 +155,7 @@ def test_the_best_recipe_is_refused_for_a_random_head(fit, save_lm, repository):
     assert not run.folder.exists()
 
 
-def test_products_are_exact_while_solving_whatever_the_program_has_set(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+def test_products_are_exact_while_solving_although_cudnn_defaults_to_tf32():
     network, seen = tiny_lm(), set()
     network.transformer.h[0].mlp.register_forward_pre_hook(
         lambda *_: seen.add(torch.backends.cudnn.conv.fp32_precision)

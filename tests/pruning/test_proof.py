@@ -53,14 +53,14 @@ def test_a_layout_unlike_llamas_is_refused_with_the_reason(family, pattern, said
 
 def test_every_setting_for_each_layer_follows_its_layer(tmp_path):
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = transformers.LongformerConfig(**sizes, num_hidden_layers=3, attention_window=[2, 4, 8])
+    config = transformers.LongformerConfig(**sizes, num_hidden_layers=3, attention_window=[4, 8, 16])
     network = transformers.LongformerForTokenClassification(config).eval()
     with torch.no_grad():
         for weight in network.longformer.encoder.layer[1].parameters():
             weight.mul_(0.1)
     prune(network, sparsity=1 / 3, pattern="layers", refit=False)
     save(network, tmp_path / "out")
-    assert load(tmp_path / "out").config.attention_window == [2, 8]
+    assert load(tmp_path / "out").config.attention_window == [4, 16]
     torch.testing.assert_close(load(tmp_path / "out")(IDS).logits, network(IDS).logits)
 
 
@@ -72,5 +72,11 @@ def test_as_many_experts_stay_as_a_token_is_routed_to():
 
 def test_a_gpt_neo_that_lost_a_layer_reloads_as_it_is(tmp_path):
     network = tiny_lm("gpt_neo", attention_types=[[["global", "local"], 2]], num_hidden_layers=4, window_size=4)
-    with pytest.raises(InputError, match="layers"):
-        prune(network, sparsity=0.25, pattern="layers", refit=False)
+    with torch.no_grad():
+        for weight in network.transformer.h[1].parameters():
+            weight.mul_(0.1)
+    prune(network, sparsity=0.25, pattern="layers", refit=False)
+    save(network, tmp_path / "out")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert [block.attn.attention_type for block in loaded.transformer.h] == ["global", "global", "local"]
+    torch.testing.assert_close(loaded(IDS).logits, network.eval()(IDS).logits)

@@ -106,7 +106,7 @@ def test_a_file_that_ones_own_data_module_names_counts(fit, own_code):
     torch.save(torch.randint(2, 60, (8, 8)), "rows.pt")
     fit(*flags)
     assert "already complete" in fit(*flags).err
-    torch.save(torch.randint(2, 60, (8, 8)), "rows.pt")
+    torch.save(torch.load("rows.pt").flip(1), "rows.pt")
     assert "file of data.path has changed" in fit(*flags, expect=2).err
 
 

@@ -57,7 +57,7 @@ def test_a_private_runs_files_are_its_owners_and_its_secret_goes(fit, monkeypatc
     checkpoints = list(Path("out/checkpoints").glob("*.ckpt"))
     assert len(checkpoints) == 2
     assert not any("secret" in torch.load(path)["prunelab"] for path in checkpoints)
-    files = [*checkpoints, Path("out/history.jsonl"), Path("out/result.json"), *Path("cache").rglob("*.int32")]
+    files = [*checkpoints, *Path("out").glob("[a-z]*.*"), *Path("cache").rglob("*.int32")]
     assert {path.stat().st_mode & 0o077 for path in files} == {0}
 
 

@@ -88,7 +88,8 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, row, said):
 def test_the_loss_is_on_the_answers_and_the_export_keeps_the_template(fit, flags, model_folder, repository, tokenizer):
     assert "data.chat_template" in fit(*flags, expect=2).err
     best = f"--config={repository / 'configs/best.yaml'}"
-    run = fit(*flags, "--data.chat_template=template.jinja", best, "--model.finetune=LoRA")
+    prompt = "--evaluate.prompts=['pi <b>']"
+    run = fit(*flags, "--data.chat_template=template.jinja", best, "--model.finetune=LoRA", prompt)
     network, total = AutoModelForCausalLM.from_pretrained(model_folder), 0
     for question, answer in PAIRS[50:]:
         ids = tokenizer(f"ba {question} <end> be {answer} <end>", return_tensors="pt").input_ids
@@ -97,8 +98,8 @@ def test_the_loss_is_on_the_answers_and_the_export_keeps_the_template(fit, flags
     assert run.result["metrics"]["dense"]["count"] == 60
     assert sparsity_of(run.weights) == pytest.approx(0.5, abs=0.001)
     assert AutoTokenizer.from_pretrained(run.folder / "model").chat_template == TEMPLATE
-    assert run.result["continuations"]["prompts"][0] == f"ba {PAIRS[50][0]} <end> be"
-    assert "&lt;end&gt;" in (run.folder / "report.html").read_text()
+    assert run.result["continuations"]["prompts"] == ["pi <b>"]
+    assert "pi &lt;b&gt;" in (run.folder / "report.html").read_text()
 
 
 def test_conversations_need_no_setting_and_truncation_is_told(fit, flags, chat, tmp_path):
@@ -106,7 +107,7 @@ def test_conversations_need_no_setting_and_truncation_is_told(fit, flags, chat, 
     chat.save_pretrained(tmp_path / "chat")
     run = fit(*flags[1:], "--model.network=./chat", "--data.sequence_length=12")
     assert run.result["metrics"]["dense"]["count"] == 40
-    assert "60 of 60 conversations are longer than data.sequence_length, 12, and lose their ends: 120 tokens" in run.out
+    assert "60 of 60 conversations are longer than 12 tokens, and lose their ends: 120 tokens" in run.out
 
 
 def test_no_part_of_a_conversation_is_lost():

@@ -101,6 +101,6 @@ class Layers(RankedAhead):
             self.stack.add_module(str(position), self.blocks[index])
 
             for module in self.blocks[index].modules():
-                if hasattr(module, "layer_idx"):
-                    vars(module)["layer_idx"] = position
+                for key in vars(module).keys() & {"layer_idx", "layer_id"}:  # its place in the cache
+                    vars(module)[key] = position
         self.model.config.update(dict(self._changes(indices)))
