@@ -21,6 +21,7 @@ from prunelab.export.source import public_name
 from prunelab.pruning.shrinking.goal import parameter_count
 from prunelab.runs.environment import describe_environment
 from prunelab.runs.folder import RUN_KEY, RunFolder
+from prunelab.runs.inputs import own_inputs
 from prunelab.runs.origin import inherited_origin
 from prunelab.runs.result import DEFAULTS_VERSION, Origin
 from prunelab.training.data_parallel import processes_of
@@ -57,6 +58,11 @@ class RunCallback(PipelineCallback):
                     "set's earlier revision."
                 )
             result.protocol |= contents.protocol() | {"data_hashes": contents.hashes()}
+        else:  # its setup may have written a cache beside the data
+            now = own_inputs({"data": self._config["data"]}, has_splits=False)
+            result.inputs |= {
+                key: value for key, value in now.items() if key in result.inputs and key.endswith("files")
+            }
         if result.defaults_version == DEFAULTS_VERSION:
             result.origin = result.origin or self._origin(trainer)
         result.protocol["model_revision"] = result.inputs.get("model.network")
@@ -90,6 +96,7 @@ class RunCallback(PipelineCallback):
             name=public_name(network),
             network=str(path.absolute()) if path.exists() else network,
             revision=self._result.inputs.get("model.network"),
+            files=self._result.inputs.get("model.network.files"),
             parameters=parameters,
         )
 

@@ -88,7 +88,7 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
             if name in metrics.get(stage, {}) and not (stage == "validation" and name.startswith(TASKS)):
                 yield f"{title}, {stage}", figure_text(metrics[stage], name, digits) + _remark(result, stage)
         if "gguf" in export["bytes"] and "gguf" not in metrics and name in metrics.get("final", {}):
-            yield f"{title}, gguf", "not scored; `prunelab test` takes the file"
+            yield f"{title}, gguf", "not scored"
     if privacy := result.privacy:
         yield "Privacy", f"epsilon {privacy['epsilon']:.3g} at delta {privacy['delta']:g}"
     if result.merge_drift is not None:

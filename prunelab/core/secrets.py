@@ -12,7 +12,10 @@ _KINDS = (
     r"|(access|api|auth|bearer|bot|github|hf|hub|id|private|refresh|sas|security|session)[_-]?token"
 )
 _SECRET_KEY = re.compile(rf"((^|[._-])({_KINDS})|(^|\.)(token|auth))$", re.IGNORECASE)  # not a tokenizer's pad_token
+_MAYBE_SECRET_KEY = re.compile(r"(token|key)$", re.IGNORECASE)
+_RANDOM_TEXT = re.compile(r"(?=.*\d)[\w.=+/-]{16,}")
 _SECRET_VARIABLE = re.compile(rf"(^|_)({_KINDS}|token)$", re.IGNORECASE)
+_DOTTED_NAME = re.compile(r"\w{1,20}([./]\w{1,20})+")  # of a layer or a metric
 _KNOWN_FORMS = (
     r"\bhf_[A-Za-z0-9]{30,}|\bwandb_v1_\w{30,}|\bgh[pousr]_[A-Za-z0-9]{30,}|\bgithub_pat_\w{30,}|\bglpat-[\w-]{20,}"
     r"|\bsk-[\w-]{30,}|\bxox[abps]-[\w-]{20,}|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}"
@@ -39,6 +42,8 @@ def redacted(value: Any, key: str = "") -> Any:
         return REDACTED
     if not isinstance(value, str):
         return value
+    if _MAYBE_SECRET_KEY.search(key) and _RANDOM_TEXT.fullmatch(value) and not _DOTTED_NAME.fullmatch(value):
+        return REDACTED
     for name in filter(_SECRET_VARIABLE.search, os.environ):
         if len(os.environ[name]) >= _SHORTEST:
             value = value.replace(os.environ[name], REDACTED)
@@ -53,6 +58,6 @@ def redacted_flags(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         flag, equals, value = argument.partition("=") if argument.startswith("-") else ("", "", argument)
         key = flag.lstrip("-") or key
-        is_secret = "{" in value or key.lower().endswith("privacy.seed")
+        is_secret = "{" in value or re.search(r"privacy(\.seed)?$", key.lower())
         shown.append(flag + equals + (REDACTED if value and is_secret else redacted(value, key) if value else ""))
     return shown

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from prunelab.core.errors import InputError, nearest
+from prunelab.core.errors import InputError, nearest, some
 from prunelab.core.notes import note
 
 _NO_CLASS = {"", "nan", "inf", "-1"}
@@ -49,12 +49,29 @@ def number_classes(names: set[str], stated: Sequence[str], known: Mapping[str, i
     numbers = {name.casefold(): number for number, name in enumerate(stated) if not name.isdecimal()}
     as_number = {name: str(numbers.get(name.casefold(), name)) for name in sorted(names)}
     classes = _number_classes(set(as_number.values()), known)
-    if stated and {name.casefold() for name in stated} <= known.keys():  # the two may number them differently
-        classes |= {str(number): known[name.casefold()] for number, name in enumerate(stated) if str(number) in classes}
-    elif _is_unnamed(known):  # for the export to keep
+    if _is_unnamed(known):  # for the export to keep
         used = [number for number in numbers.values() if str(number) in classes]
         classes |= {stated[number]: number for number in used}
+    elif not _is_unnamed(numbers):
+        classes |= {str(own): number for own, number in _models_numbers(numbers, known).items() if str(own) in classes}
     return classes | {name: classes[number] for name, number in as_number.items()}
+
+
+def _models_numbers(stated: Mapping[str, int], known: Mapping[str, int]) -> dict[int, int]:
+    """For each of a data set's numbers, since the two may order the same names differently."""
+    matched = {}
+    for name, number in stated.items():
+        alike = [each for each in known if each.startswith(name) or name.startswith(each)]  # neg for negative
+        if name in known or len(alike) == 1:
+            matched[number] = known[name if name in known else alike[0]]
+    if len(set(matched.values())) == len(stated):
+        return matched
+    if 2 * sum(own == number for own, number in matched.items()) > len(stated):  # the same list, but for spellings
+        return {}
+    raise InputError(
+        f"The data's classes are {some(list(stated), 4)}, but the model's are {some(list(known), 4)}. Use the model's "
+        "names, or plain numbers. For a new head on the data's own classes, set model.labels to []."
+    )
 
 
 def class_names(names: set[str], stated: Sequence[str]) -> list[str]:

@@ -13,6 +13,7 @@ _WORD_NAMES = ("tokens", "token", "words", "word", "form", "text")
 _TAG_NAMES = ("ner_tags", "ner_tag", "ner", "tags", "tag", "labels", "label", "entity")
 _SENTENCE_NAME = re.compile(r"(sentence|sent)[ _]?(id|idx|#|no|number|index)?")
 _ENTITY_TAG = re.compile(r"O|[BIESUL](-\S+)?", re.IGNORECASE)
+_CHUNK_TAG = re.compile(r"O|[BIES]-(NP|VP|PP|ADJP|ADVP|SBAR|PRT|CONJP|INTJ|LST|UCP|[A-Z]C)")
 _REMARK = re.compile(r"-DOCSTART-|# [\w ]+ = |# id ")
 _ADD_HEADER = "Add a first line that names the columns, with `tokens` over the words and `ner_tags` over the tags."
 
@@ -111,14 +112,20 @@ def _unnamed_columns(sentences: list[Sentence], path: Path) -> tuple[int, int]:
         if all(_ENTITY_TAG.fullmatch(tag) for cell in cells for tag in cell.split())
     ]
     last = max(columns)
-    if len(entities) == 1 or (last in entities and not numbered):  # CoNLL-2003 has chunks before its entities
-        tag = entities[-1]
-        return next(place for place in columns if place != tag), tag
-    word = min(columns)
-    words, tags = len(set(columns[word])), len(set(columns[last]))
-    if entities or (numbered and len(columns) > 2) or tags > words or set(columns[last]) <= {"_", "-"}:
+    # CoNLL-2003 has chunks before its entities.
+    entities = [place for place in entities if place == last or not all(map(_CHUNK_TAG.fullmatch, columns[place]))]
+    tag = entities[0] if entities else last
+    word = next(place for place in columns if place != tag)
+    is_id = len(columns) > 2 and all(len(set(_column([sentence], word))) == 1 for sentence in sentences)
+    is_clear = len(entities) == 1
+    if not entities:
+        is_filled = not set(columns[tag]) <= {"_", "-"}
+        is_clear = (
+            is_filled and len(set(columns[tag])) <= len(set(columns[word])) and not (numbered and len(columns) > 2)
+        )
+    if not is_clear or (is_id and max(map(len, sentences)) > 1):
         raise InputError(f"It isn't clear which columns of {path} hold the words and the tags. {_ADD_HEADER}")
-    return word, last
+    return word, tag
 
 
 def _counts_up(cells: list[str]) -> bool:

@@ -13,6 +13,7 @@ ARGUMENTS = "template_arguments"  # in the first message: what the row gives the
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "sys_prompt")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _TOOL_KEYS = ("tool_calls", "tool_call_id")
 
@@ -33,6 +34,9 @@ def conversation_in(given: Mapping[str, Any], where: str) -> Conversation:
             parts = [column, *(key for key in ("input", "context") if role == "user" and row.get(key))]
             content = "\n\n".join(text_in(row, part, where, "train") for part in parts)
             messages.append({"role": role, "content": content})
+    for column in (column for column in REASONING_KEYS if messages and isinstance(row.get(column), str)):
+        if len(shape) > 1 and row[column].strip():
+            messages[-1].setdefault("reasoning_content", row[column])
     for column in (column for column in _SYSTEM_COLUMNS if row.get(column)):
         system = text_in(row, column, where, "train")
         present = [each["content"] for each in messages if each["role"] == "system"]

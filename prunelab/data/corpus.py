@@ -16,7 +16,7 @@ from prunelab.data import sampling, windows
 from prunelab.data.contents import Contents, SplitData, config_of, sampling_generator, tokenizer_of
 from prunelab.data.decoding import file_kind
 from prunelab.data.hub import Name, is_streamed, load_splits
-from prunelab.data.overlap import PASSAGE, Passages, without_passages
+from prunelab.data.overlap import PASSAGE, Lines, Passages, without_passages
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.readers import TABLE_KINDS
 from prunelab.data.sources import ALL_TURNS, DatasetSplit, Files, Stream, TextSource
@@ -138,7 +138,9 @@ class Corpus(Contents):
     def calibration_is_trained_on(self) -> bool:
         passages = self._calibrated_passages(min(PASSAGE, self.window - (self._bos_id is not None)))
         cuts = [split for split in HELD_OUT if split not in self.sources]
-        return any(passages.spans_in(self.splits[name]) for name in ("train", "replay", *cuts) if name in self.splits)
+        lines = Lines([window for chosen in self._calibrated.values() for window in chosen], self._tokenizer)
+        private = [self.splits[name] for name in ("train", "replay", *cuts) if name in self.splits]
+        return any(passages.spans_in(tokens) or lines.spans_in(tokens) for tokens in private)
 
     def _calibrated_passages(self, length: int) -> Passages:
         return Passages((window for chosen in self._calibrated.values() for window in chosen), length)
@@ -168,8 +170,8 @@ class Corpus(Contents):
         if "replay" in tokens and "replay" not in self._streamed and self.version > 1:
             tokens["replay"] = without_cuts(tokens["replay"])
         given = [split for split in HELD_OUT if split in tokens]
-        self.splits = cut_missing(self._apart(tokens, given))
-        self.splits = self._apart(self.splits, [split for split in HELD_OUT if split not in given])
+        self.splits = cut_missing(self._apart(tokens, given, tokenizer))
+        self.splits = self._apart(self.splits, [split for split in HELD_OUT if split not in given], tokenizer)
         self._calibrated = {}
         if short := [split for split in HELD_OUT if split in self.splits and not len(self.dataset(split))]:
             raise InputError(
@@ -178,12 +180,13 @@ class Corpus(Contents):
             )
         self._tokenizer = tokenizer
 
-    def _apart(self, splits: dict[str, np.ndarray], held_splits: list[str]) -> dict[str, np.ndarray]:
+    def _apart(self, splits: dict[str, np.ndarray], held_splits: list[str], tokenizer: Any) -> dict[str, np.ndarray]:
         """The splits without any passage of those held-out ones."""
         splits = dict(splits)
         for held, other in KEPT_APART:
             if held in held_splits and held in splits and other in splits and self.version > 1:
-                splits[other] = without_passages(splits[other], other, splits[held], held, held in self.sources)
+                is_given = held in self.sources
+                splits[other] = without_passages(splits[other], other, splits[held], held, is_given, tokenizer)
         return splits
 
     def _windows(self, tokens: np.ndarray) -> windows.Windows:
@@ -222,7 +225,7 @@ class Corpus(Contents):
             return self.splits[split]
         pool = self._read(split, self._tokenizer, sampling.POOL * count * self.window)
         held_out = {name: self.splits[name] for name in HELD_OUT if name in self.splits}
-        return self._apart(held_out | {split: pool}, list(held_out))[split]
+        return self._apart(held_out | {split: pool}, list(held_out), self._tokenizer)[split]
 
     def _drawn(self, split: str, count: int) -> list[np.ndarray]:
         source, generator, length = self.sources[split], sampling_generator(), self.window - (self._bos_id is not None)

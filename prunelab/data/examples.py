@@ -3,10 +3,11 @@
 import hashlib
 import math
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -208,10 +209,12 @@ class Itemised(Contents):
         # A stream's cut mustn't depend on how far it was read.
         pool = whole.rows[:_LEAST_STREAMED] if is_streamed(self.names[split]) else whole.rows
         order = pool[np.random.RandomState(0).permutation(len(pool))]
-        if self.version > 1:
-            order = np.array(list({whole.examples.hashes[row]: row for row in order}.values()), int)
-        size = min(max(int(_CUT_SHARE * len(order)), len(pool) >= _LEAST_TO_CUT), _MOST_CUT, (len(order) - 1) // 2)
-        return [order[:size], order[size : 2 * size]]
+        by_input: dict[Any, dict[str, int]] = defaultdict(dict)  # a row for each label or answer that an input has
+        for row in order:
+            by_input[whole.examples.hashes[row] if self.version > 1 else row][str(whole.examples.labels[row])] = row
+        groups = [list(rows.values()) for rows in by_input.values()]
+        size = min(max(int(_CUT_SHARE * len(groups)), len(pool) >= _LEAST_TO_CUT), _MOST_CUT, (len(groups) - 1) // 2)
+        return [np.array(list(chain(*chosen)), int) for chosen in (groups[:size], groups[size : 2 * size])]
 
     def _keep_apart(self, held_splits: list[str]) -> None:
         """Leave those held-out splits' examples out of the others."""

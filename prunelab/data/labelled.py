@@ -28,14 +28,14 @@ class Labelled(Itemised):
         self.label_column = label_column
         self._classes: dict[str, int] = {}
         self._numbered = True  # False where the labels are ignored
-        self._stated_names: list[str] = []  # what a data set calls its class numbers
+        self.stated_names: list[str] = []  # what a data set calls its class numbers
 
     def dataset_splits(self, key: str, name: Name) -> Iterable[tuple[str, Any, list[Any]]]:
         """Each split of a data set, with its rows and labels. Benchmarks hide their test labels behind -1."""
         for split, rows in self.dataset_rows(key, name):
             column = find_column(self.label_column, rows.column_names, str(name), "label_column")
             labels = list(rows[column])
-            self._stated_names = getattr(rows.features[column], "names", None) or self._stated_names
+            self.stated_names = getattr(rows.features[column], "names", None) or self.stated_names
             if all(label == -1 for label in labels):
                 advice = f". To test on another, set data.test to {{path: {name}, split: validation}}."
                 note(f"The {split} split of {name} has no labels, so it isn't used" + advice * (not self.names["test"]))
@@ -62,12 +62,12 @@ class Labelled(Itemised):
             if any(isinstance(label, list | dict) for label in examples.labels):
                 raise InputError(f"data.{split} has examples with several labels, but each must have one class.")
         names = {label_name(label) for examples in self.sources.values() for label in set(examples.labels)}
-        fit_head(model, self.head, partial(class_names, names, self._stated_names))
+        fit_head(model, self.head, partial(class_names, names, self.stated_names))
         self.adapt_to(model)
         self._numbered = needs_labels(model)
         try:
             classes = self._recorded_classes() if self._numbered else dict.fromkeys(sorted(names), 0)
-            classes = classes or number_classes(names, self._stated_names, class_numbers(model))
+            classes = classes or number_classes(names, self.stated_names, class_numbers(model))
         except StrayLabelError as stray:
             places = (
                 examples.place(index)

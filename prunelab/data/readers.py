@@ -122,6 +122,17 @@ def texts_in(cells: Iterable[Any], where: str, column: str) -> Iterator[str]:
         note(f"Skipped {nulls} rows of {where} whose {column!r} is null.")
 
 
+def class_names_in(path: Path, column: str) -> list[str]:
+    """What a Parquet file that the datasets library wrote calls a column's numbers."""
+    if file_kind(path) != ".parquet":
+        return []
+    import datasets
+
+    with reading(path):
+        features = datasets.Features.from_arrow_schema(parquet.read_schema(path))
+    return getattr(features[find_column(column, list(features), str(path), "label_column")], "names", [])
+
+
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     with parquet.ParquetFile(path) as table:
         for batch in table.iter_batches(batch_size=1024):

@@ -16,6 +16,8 @@ from prunelab.data.examples import Examples, Itemised
 from prunelab.data.hub import Name
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.readers import check_example, located_rows, numbered
+from prunelab.data.windows import IGNORED
+from prunelab.models.batches import REFERENCES
 
 Located = Iterable[tuple[str, Mapping[str, Any]]]
 
@@ -72,6 +74,11 @@ class Rows(Itemised):
 
     def protocol(self) -> RunProtocol:
         return super().protocol() | {"tokenizer": self.tokenizer.name_or_path}
+
+
+def references(texts: Iterable[str]) -> dict[str, Tensor]:
+    """As bytes. Tokens can't give a text back: they may be cut, normalised or unknown."""
+    return {REFERENCES: padded((list(text.encode()) for text in texts), IGNORED)}
 
 
 def padded(rows: Iterable[Sequence[int]], value: int) -> Tensor:

@@ -11,9 +11,8 @@ from prunelab.core.errors import InputError, check_at_least
 from prunelab.data.contents import SplitData, config_of, longest_example, tokenizer_of
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.readers import text_in
-from prunelab.data.rows import Rows, padded, token_batch, truncation
+from prunelab.data.rows import Rows, padded, references, token_batch, truncation
 from prunelab.data.windows import IGNORED
-from prunelab.models.batches import REFERENCES
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -99,10 +98,7 @@ class _Pairs(Rows):
         return token_batch(sources, self.tokenizer) | decoder | {"labels": padded(targets, IGNORED)}
 
     def collate_for_scoring(self, samples: list[Any]) -> dict[str, Tensor]:
-        """Tokens can't give a target back: they may be cut, normalised or unknown."""
-        if self.version == 1:
-            return self.collate(samples)
-        return self.collate(samples) | {REFERENCES: padded((list(target.encode()) for _, target in samples), IGNORED)}
+        return self.collate(samples) | (references(target for _, target in samples) if self.version > 1 else {})
 
     def protocol(self) -> RunProtocol:
         return super().protocol() | {"window": self._limit}

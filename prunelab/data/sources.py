@@ -30,6 +30,7 @@ from prunelab.data.readers import (
 
 ALL_TURNS = range(20)
 _ROWS_HASHED = 32
+_SPLIT_NAMES = SPLIT_WORDS | {"eval": "validation", "holdout": "test", "heldout": "test"}
 
 
 class Source(ABC):
@@ -214,13 +215,13 @@ def _folder_splits(key: str, folder: Path, kinds: set[str], merges: bool) -> dic
 
 
 def _plainly_held_out(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """Among documents, test.txt and corpus.test.txt beside corpus.txt name a split, and blood-test.txt doesn't."""
+    """Among documents, test.txt, wiki.test.txt and a_test.txt beside a.txt name a split, and blood-test.txt doesn't."""
 
     def words_of(name: str) -> list[str]:
         return re.findall(r"[^\W\d_]+", name.lower())
 
     def topic(words: list[str]) -> tuple[str, ...]:
-        return tuple(word for word in words if word not in SPLIT_WORDS and word not in ("data", "set", "split", "of"))
+        return tuple(word for word in words if word not in _SPLIT_NAMES and word not in ("data", "set", "split", "of"))
 
     stems = {file: words_of(Path(file.name.removesuffix(".gz")).stem) for file in files}
     topics = Counter(topic(words) for words in stems.values())
@@ -232,9 +233,8 @@ def _plainly_held_out(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
             for word in words_of(name)
             if not topic(words_of(name))
         ]
-        if not topic(stem) or topics[topic(stem)] > 1:
-            words += stem
-        split = next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "train")
+        words += stem if not topic(stem) or topics[topic(stem)] > 1 else file.name.lower().split(".")[1:]
+        split = next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), "train")
         if split != "train":
             found[split].append(file)
     return found

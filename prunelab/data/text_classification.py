@@ -19,12 +19,15 @@ from prunelab.data.examples import Examples
 from prunelab.data.hub import Name
 from prunelab.data.labelled import Labelled
 from prunelab.data.protocol import RunProtocol
-from prunelab.data.readers import check_example, located_rows
+from prunelab.data.readers import check_example, class_names_in, located_rows
 from prunelab.data.rows import truncation
 
 _ROWS_JUDGED = 200
 _TOKENISED_AT_ONCE = 1000
-_SECOND_TEXTS = ("question", "query", "premise", "hypothesis", "context", "passage", "sentence2", "text2", "text_pair")
+_SECOND_TEXTS = (
+    *("question", "query", "premise", "hypothesis", "context", "passage", "aspect"),
+    *("sentence2", "text2", "text_pair"),
+)
 _PROSE = re.compile(r"[^\W\d_]{2,}\W*\s+[^\W\d_]+\W*\s+[^\W\d_]+|[\u3040-\u9fff]{6}")  # three words, or Chinese
 
 
@@ -72,6 +75,8 @@ class _Texts(Labelled):
 
     def _table(self, path: Path) -> tuple[str, Iterable[Mapping[str, Any]]]:
         rows = located_rows(path, [self.label_column], "label_column", self.encoding)
+        if self.version > 1:
+            self.stated_names = class_names_in(path, self.label_column) or self.stated_names
         return str(path), (row for _, row in rows)
 
     def _examples(self, tables: Iterable[tuple[str, Iterable[Mapping[str, Any]]]]) -> Examples:

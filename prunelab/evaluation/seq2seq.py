@@ -1,7 +1,7 @@
 """Encoder-decoder models: the loss on the target, and metrics of the text that they write."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.text import WordErrorRate
 from torchmetrics.utilities import dim_zero_cat
 from transformers import GenerationMixin
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
 from prunelab.core.errors import required
 from prunelab.data.windows import IGNORED
@@ -77,9 +77,12 @@ class Seq2Seq(Classification):
         given = inputs["decoder_input_ids"].shape[1] if "decoder_input_ids" in inputs else 1
         written = network.generate(**inputs, **GREEDY, max_new_tokens=max(limits))
         found = self._texts([row[given : given + limit] for row, limit in zip(written, limits, strict=True)])
+        return found, self._references(batch)
+
+    def _references(self, batch: Any) -> list[str]:
         if REFERENCES not in batch:
-            return found, self._texts(batch["labels"])
-        return found, [bytes(row[row != IGNORED].tolist()).decode() for row in batch[REFERENCES].cpu()]
+            return self._texts(batch["labels"])
+        return [bytes(row[row != IGNORED].tolist()).decode() for row in batch[REFERENCES].cpu()]
 
     def _texts(self, rows: Iterable[Tensor]) -> list[str]:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -104,5 +107,11 @@ class Transcription(Seq2Seq):
         model = getattr(network, "base", network)
         generate: Any = GenerationMixin.generate
         written = generate(model, batch["input_features"], **prompt, **GREEDY, max_new_tokens=self._limit(network))
-        found, wanted = (list(map(BasicTextNormalizer(), self._texts(rows))) for rows in (written, batch["labels"]))
-        return found, wanted
+        normalise = self._normaliser(batch)
+        return list(map(normalise, self._texts(written))), list(map(normalise, self._references(batch)))
+
+    def _normaliser(self, batch: Any) -> Callable[[str], str]:
+        """As in Whisper's paper. The English one makes "7" equal "seven"."""
+        if REFERENCES in batch and (self.tokenizer.language or "en").lower() in ("en", "english"):
+            return EnglishTextNormalizer(self.tokenizer.english_spelling_normalizer or {})
+        return BasicTextNormalizer()

@@ -7,6 +7,7 @@ import shutil
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
+import yaml
 from huggingface_hub import list_repo_files, snapshot_download
 from transformers import GenerationConfig
 
@@ -14,14 +15,24 @@ from prunelab.core.errors import InputError, first_line, some
 from prunelab.core.files import input_files
 from prunelab.core.notes import note
 from prunelab.core.progress import say
+from prunelab.core.secrets import redacted
 from prunelab.export.manifest import MANIFEST
 from prunelab.export.source import Source
 from prunelab.models.pretrained import read_config
 
-_FOLDERS = ("[0-9]*_*", "*tokenizer*", "*processor*", "*chat_templates")  # the first are sentence-transformers'
-_TOKENIZER = ("tokenizer*", "*_tokens*.json", "vocab*", "merges.txt", "*.model", "*.spm", "*chat_template*")
+_FOLDERS = ("[0-9]_[A-Z]*", "*tokenizer*", "*processor*", "*chat_templates")  # the first are sentence-transformers'
+_TOKENIZER: tuple[str, ...] = (
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "*_tokens*.json",
+    "merges.txt",
+    "*.model",
+    "*.spm",
+    "*chat_template*",
+)
+_TOKENIZER += ("vocab*.json", "vocab.txt", "vocab.bpe")
 _DENSE_WEIGHTS = re.compile(
-    r"(model|weights|consolidated|packed|checkpoint).*\.(safetensors|bin|pth?|h5|msgpack|ot|npz)(\.index.*\.json)?$"
+    r"(model|weights|consolidated|packed|checkpoint|^ema).*\.(safetensors|bin|pth?|h5|msgpack|ot|npz)(\.index.*\.json)?$"
     r"|\.(gguf|onnx|onnx_data|tflite|ckpt|nemo|mlmodel)$"
 )
 _TRAINING_STATE = re.compile(r"^(optimizer|scheduler|scaler|rng_state|training_args|trainer_state|events\.out)")
@@ -37,15 +48,16 @@ def copy_companions(source: Source, export: Path, with_tokenizer: bool) -> None:
     """What the export has written itself stays, unless the source's file says the same."""
     if not source.is_local:
         _download(source)
-    is_public, strangers = source.folder.parent.name == "snapshots", []
+    is_public, strangers = source.folder.parent.parent.name.startswith("models--"), []
     has_code = bool(getattr(source.model.config, "auto_map", None))
     for file in input_files(source.folder):
         name = file.relative_to(source.folder).as_posix()
         is_tokenizer = any(fnmatch(name, pattern) for pattern in _TOKENIZER)
-        if not _is_companion(name) or (is_tokenizer and not with_tokenizer):
+        is_outdated = name == "params.json" and source.is_reshaped  # the sizes, for Meta's and Mistral's own code
+        if not _is_companion(name) or is_outdated or (is_tokenizer and not with_tokenizer):
             continue
         is_usual = is_tokenizer or "/" in name or any(fnmatch(name.lower(), pattern) for pattern in _USUAL)
-        if not (is_public or is_usual or (has_code and file.suffix == ".py")):
+        if not (is_public or (is_usual and not _holds_secret(file)) or (has_code and file.suffix == ".py")):
             strangers.append(name)
         elif not (export / name).exists() or _says_the_same(name, source.folder, export):
             (export / name).parent.mkdir(parents=True, exist_ok=True)
@@ -62,6 +74,17 @@ def _is_companion(name: str) -> bool:
         return any(fnmatch(first, pattern) for pattern in _FOLDERS)
     is_other = any(pattern.search(name.lower()) for pattern in (_DENSE_WEIGHTS, _TRAINING_STATE))
     return not (is_other or name == MANIFEST or name.startswith("."))
+
+
+def _holds_secret(file: Path) -> bool:
+    """As a training script's own config may."""
+    if "config" not in file.name or file.name in ("config.json", "tokenizer_config.json"):
+        return False
+    try:
+        settings = yaml.safe_load(file.read_bytes())
+    except yaml.YAMLError:
+        return False
+    return bool(redacted(settings) != settings)
 
 
 def _download(source: Source) -> None:

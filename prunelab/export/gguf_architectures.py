@@ -47,6 +47,7 @@ def unfit_setting(network: nn.Module) -> str | None:
     unusual = {
         f"the activation {activation}": activation not in (_TANH_GELUS if name.startswith("g") else ("silu",)),
         "a sliding window": not period and window and window < config.max_position_embeddings,
+        "no layer of full attention": period and len(sliding) < period,
         "its sliding windows in another order": period
         and sliding != [(i + 1) % period > 0 for i in range(len(sliding))],
         f"{rope} rotary scaling": rope not in ("default", *_ROTARY_SCALINGS.get(name, ())),

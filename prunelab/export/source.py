@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
@@ -67,11 +67,11 @@ class Source:
     def _as_stored(self) -> nn.Module | None:
         """With no weights. None if it was saved as another class, as before a new head."""
         try:
-            config = read_config(str(self.folder), None)[1]
+            saved_as, config = read_config(str(self.folder), None)
         except InputError:
             return None
-        name = type(self.model).__name__
-        if config.architectures and config.architectures[0] != name:
+        is_stand_in = saved_as is AutoModelForCausalLM and self.model.can_generate()  # for a class of its makers' own
+        if config.architectures and config.architectures[0] != type(self.model).__name__ and not is_stand_in:
             return None
         with torch.device("meta"):
             return build_model(type(self.model), config, torch.float32)
@@ -79,6 +79,11 @@ class Source:
     @cached_property
     def is_reshaped(self) -> bool:
         return self._as_stored is not None and _shapes(self._as_stored) != _shapes(self.model)
+
+    @property
+    def keeps_unused(self) -> bool:
+        """They fit only the class and the shapes that they were saved with."""
+        return self._as_stored is not None and not self.is_reshaped
 
     @cached_property
     def unused(self) -> list[str]:
@@ -88,13 +93,14 @@ class Source:
         return sorted(self.tensors.keys() - loaded_names(self._as_stored, self.tensors).keys())
 
     def drop_draft_layers(self) -> None:
-        """They were built to the old shapes, so a smaller model's config mustn't promise them."""
+        """The config of an export without them mustn't promise them."""
         for config in {id(each): each for each in (self.model.config, self.model.config.get_text_config())}.values():
             config.update({key: 0 for key in _DRAFT_LAYER_KEYS if getattr(config, key, None)})
 
     def add_unused_to(self, export: Path) -> None:
         """transformers can't be given them, since it would rename some."""
         last, extra = weight_files(str(export), None)[-1], {key: _whole(self.tensors[key]) for key in self.unused}
+        extra = {key: tensor.clone() for key, tensor in extra.items()}  # a pickle's may share their memory
         save_file(mapped_tensors(last) | extra, rewritten := last.with_suffix(".more"), {"format": "pt"})
         rewritten.replace(last)
         index_file = export / SAFE_WEIGHTS_INDEX_NAME
@@ -108,7 +114,7 @@ class Source:
         """Compare the two sets of files. `untouched` names the model's tensors that no step may have changed."""
         written, in_memory = stored_tensors(export), self.model.state_dict()
         by_name = {name: key for key, name in loaded_names(self.model, written).items()}
-        for key in [] if self.is_reshaped else self.unused:
+        for key in self.unused if self.keeps_unused else []:
             if key not in written or not _same_bits(_whole(written[key]), _whole(self.tensors[key])):
                 raise ExportError(f"The export lacks the source model's {key}.")
         for key, name in self.names.items():

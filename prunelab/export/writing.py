@@ -74,7 +74,7 @@ def write_export(
     """Export a network whose weights `dtype` can hold. `sample` is a batch to compare the outputs on."""
     base, store = base_of(network), store or WeightStore(network, device_of(network))
     source, dtypes = Source.of(network), export_dtypes(network, dtype)
-    if source and source.is_reshaped:
+    if source and not source.keeps_unused:
         source.drop_draft_layers()
         if unfit := [key for key in source.unused if key.endswith("weight")]:
             note("Weights that transformers doesn't use were left out, as they don't fit the smaller model", *unfit)
@@ -92,7 +92,7 @@ def write_export(
         if tokenizer is not None and not copies_tokenizer:
             tokenizer.save_pretrained(partial)
         if source:
-            if source.unused and not source.is_reshaped:
+            if source.unused and source.keeps_unused:
                 source.add_unused_to(partial)
             is_image_processor = not hasattr(tokenizer, "get_vocab")
             copy_companions(source, partial, copies_tokenizer or is_image_processor)

@@ -194,7 +194,10 @@ def load_gguf(file: Path) -> PreTrainedModel:
 def _gguf_config(file: Path, reader: Any) -> PreTrainedConfig:
     """transformers reads only some of a file's settings, and takes its own defaults for the rest."""
     if GGUF_CONFIG_KEY in reader.fields:
-        return AutoConfig.for_model(**json.loads(reader.fields[GGUF_CONFIG_KEY].contents()))
+        settings = json.loads(reader.fields[GGUF_CONFIG_KEY].contents())
+        if settings["model_type"] == "mistral":  # which GGUF stores as a Llama
+            settings |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "sliding_window": None}
+        return AutoConfig.for_model(**settings)
     config = AutoConfig.from_pretrained(file.parent, gguf_file=file.name)
     architecture = reader.fields["general.architecture"].contents()
     for key, setting in (("feed_forward_length", "n_inner"), ("attention.key_length", "head_dim")):

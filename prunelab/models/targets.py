@@ -1,7 +1,7 @@
 """A weight to prune, seen as an outputs-by-inputs matrix."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -120,6 +120,10 @@ class Target:
         return self.attribute == "weight" and (
             is_conv1d_projection(self.module) or isinstance(self.module, nn.Embedding)
         )
+
+    def after_shrinking(self, path: str) -> "Target":
+        """Under its new name, and with whatever else has changed."""
+        return replace(self, path=path)
 
     def parts(self) -> "list[Target]":
         """Runs of rows that have inputs of their own, as each expert's have."""

@@ -317,7 +317,7 @@ def _renamed(scope: Scope, before: dict[str, nn.Module], network: nn.Module) -> 
         owner, _, attribute = path.rpartition(".")
         return f"{names[before[owner]]}.{attribute}".lstrip(".") if before[owner] in names else None
 
-    targets = [replace(target, path=path) for target in scope.targets if (path := now(target.path))]
+    targets = [target.after_shrinking(path) for target in scope.targets if (path := now(target.path))]
     return Scope(targets, {path: reason for old, reason in scope.skipped.items() if (path := now(old))})
 
 

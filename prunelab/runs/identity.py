@@ -90,8 +90,12 @@ def differences(stored: Identity, wanted: Identity) -> list[str]:
     def shown(identity: Identity, key: str) -> str:
         return json.dumps(identity[key]) if key in identity else "the default"
 
+    def differs(key: str) -> bool:
+        is_step = key.endswith("_step") and {shown(stored, key), shown(wanted, key)} == {"1", "1.0"}  # or the whole run
+        return is_step or stored.get(key, ...) != wanted.get(key, ...)
+
     stored = redacted(stored)  # it may have been written when fewer forms counted as secrets
-    keys = sorted(key for key in stored.keys() | wanted.keys() if stored.get(key, ...) != wanted.get(key, ...))
+    keys = sorted(key for key in stored.keys() | wanted.keys() if differs(key))
     return [f"{key} was {shown(stored, key)} and is now {shown(wanted, key)}" for key in keys]
 
 

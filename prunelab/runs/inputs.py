@@ -7,6 +7,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ _READ_WITH_WEIGHTS = (
 )
 _ON_THE_HUB = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "preprocessor_config.json")
 _NAMES_FILES = ("data.chat_template", "evaluate.task_path")
-_IS_WRITTEN_TO = re.compile(r"cache|out(put)?(_|$)|log|save|te?mp|scratch")
+_IS_WRITTEN_TO = re.compile(r"(^out|(^|_)(cache|outputs?|logs?|logging|save|te?mp|scratch))(_|dir$|$)|^dirpath$")
 
 
 def input_hashes(settings: Mapping[str, Any], data: Any) -> Inputs:
@@ -38,14 +39,20 @@ def input_hashes(settings: Mapping[str, Any], data: Any) -> Inputs:
         name = export_in(model["network"])
         hashes["model.network"] = revision_of(name, model["revision"])
         if Path(name).is_dir():
-            hashes["model.network.files"] = _model_files(Path(name))
+            hashes["model.network.files"] = model_files(Path(name))
     if model["tokenizer"] is not None:
         hashes["model.tokenizer.files"] = _tokenizer_files(export_in(model["tokenizer"]))
+    return hashes | own_inputs(settings, has_splits=contents is not None)
+
+
+def own_inputs(settings: Mapping[str, Any], has_splits: bool) -> Inputs:
+    """The user's code, and the files that it is given. `has_splits` if the data module hashes those itself."""
+    hashes: Inputs = {}
     for key, text, is_own in _texts("", settings, is_own=False):
         module = own_module(text)
         if module:
             hashes[f"{key}.code"] = code_digest(module)
-        elif (is_own or key in _NAMES_FILES) and not (contents and key in SPLITS) and _is_read(key, text):
+        elif (is_own or key in _NAMES_FILES) and not (has_splits and key in SPLITS) and _is_read(key, text):
             hashes[f"{key}.files"] = _files(Path(text).expanduser(), input_files(Path(text).expanduser()))
     return hashes
 
@@ -79,7 +86,7 @@ def _texts(key: str, value: Any, is_own: bool) -> Iterator[tuple[str, str, bool]
 
 def _is_read(key: str, text: str) -> bool:
     """Whether a text names a file or a folder that the run reads, and doesn't write."""
-    if key.startswith("trainer.") or _IS_WRITTEN_TO.search(key.rpartition(".")[2].lower()):
+    if _IS_WRITTEN_TO.search(key.rpartition(".")[2].lower()):
         return False
     try:
         path = Path(text).expanduser()
@@ -88,7 +95,7 @@ def _is_read(key: str, text: str) -> bool:
         return False
 
 
-def _model_files(folder: Path) -> str | None:
+def model_files(folder: Path) -> str | None:
     """Not its card, nor whatever else the user keeps there."""
     names = {file: file.relative_to(folder).as_posix() for file in [*folder.glob("*"), *folder.glob("*/*")]}
     read = (file for file, name in names.items() if any(fnmatch(name, pattern) for pattern in _READ_WITH_WEIGHTS))
@@ -101,7 +108,7 @@ def _model_files(folder: Path) -> str | None:
 
 def _tokenizer_files(name: str) -> str | None:
     if Path(name).is_dir():
-        return _model_files(Path(name))
+        return model_files(Path(name))
     try:
         found = [optional_file(name, file, None) for file in _ON_THE_HUB]
     except (OSError, ValueError):
@@ -111,5 +118,10 @@ def _tokenizer_files(name: str) -> str | None:
 
 def _files(root: Path, files: list[Path]) -> str | None:
     files = [file for file in files if "__pycache__" not in file.parts]
-    listing = [(file.relative_to(root).as_posix(), digest([file])) for file in files]
+    listing = [(file.relative_to(root).as_posix(), _digest(file.absolute(), file.stat().st_ctime_ns)) for file in files]
     return hashlib.sha256(repr(listing).encode()).hexdigest() if files else None
+
+
+@lru_cache(2**20)
+def _digest(file: Path, changed: int) -> str:
+    return digest([file])

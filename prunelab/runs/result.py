@@ -33,6 +33,7 @@ class Origin(TypedDict, total=False):
 
     Attributes:
         name: For others to read, where `network` says how to open it here.
+        files: The hash of a local model's config and tokenizer.
         rounded_zeros: How many of the pruned model's zeros come from quantising.
         inherited: Whether earlier runs lie between it and this one.
     """
@@ -40,6 +41,7 @@ class Origin(TypedDict, total=False):
     name: str
     network: str
     revision: str | None
+    files: str | None
     parameters: int
     rounded_zeros: int
     inherited: bool

@@ -1,5 +1,7 @@
 """A run's figures of size, which go back to the first dense model."""
 
+from torch import nn
+
 from prunelab.pruning.report import PruningReport
 from prunelab.pruning.session import PruningSession
 from prunelab.pruning.shrinking.goal import parameter_count
@@ -10,7 +12,8 @@ def sparsity_of(session: PruningSession, report: PruningReport, origin: Origin |
     settings, parameters = session.settings, parameter_count(session.network)
     first = origin["parameters"] if origin else parameters
     if settings.shrinks:
-        removed = 1 - parameters / first if origin else report.model_sparsity
+        masked = _pruned_zeros(session.network, origin) if origin and origin.get("inherited") else 0
+        removed = 1 - (parameters - masked) / first if origin else report.model_sparsity
         if settings.goal:
             return Sparsity(
                 target=1 - settings.goal.share, achieved=report.model_sparsity, model=removed, unit="parameters"
@@ -29,3 +32,11 @@ def sparsity_of(session: PruningSession, report: PruningReport, origin: Origin |
     if report.rounded_zeros or earlier:
         figures["rounded"] = (report.rounded_zeros + earlier) / targeted
     return figures
+
+
+def _pruned_zeros(network: nn.Module, origin: Origin) -> int:
+    """What is left of an earlier run's masks."""
+    embeddings = {module.weight for module in network.modules() if isinstance(module, nn.Embedding)}
+    matrices = (weight for weight in network.parameters() if weight.ndim > 1 and weight not in embeddings)
+    zeros = sum(weight.numel() - int(weight.count_nonzero()) for weight in matrices)
+    return max(0, zeros - origin.get("rounded_zeros", 0))

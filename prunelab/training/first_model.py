@@ -1,11 +1,13 @@
 """Open the dense model that an earlier run began with, to score it on this run's data."""
 
+from pathlib import Path
 from typing import Any, cast
 
 from prunelab.core.errors import InputError
 from prunelab.export.loading import export_in
 from prunelab.finetune.extension import base_of
 from prunelab.models.pretrained import revision_of
+from prunelab.runs.inputs import model_files
 from prunelab.runs.result import Origin
 from prunelab.training.module import PrunableModule
 
@@ -18,6 +20,8 @@ def open_first_model(origin: Origin, like: PrunableModule) -> PrunableModule:
     is_local = revision.startswith("sha256:")
     if is_local and revision_of(export_in(name), None) != revision:
         raise InputError(f"{name} is gone, or has changed.")
+    if origin.get("files") and model_files(Path(export_in(name))) != origin["files"]:
+        raise InputError(f"the config or the tokenizer of {name} has changed.")
     dtype = cast(Any, str(next(like.network.parameters()).dtype).removeprefix("torch."))
     first = PrunableModule(
         name, task=like.task, dtype=dtype, revision=None if is_local else revision, offload=like.offload

@@ -65,7 +65,8 @@ def test_a_shrunk_run_distils_resumes_and_feeds_another(fit, save_lm, monkeypatc
     assert f"50.00% of the {pattern}" in run.out
     assert same_weights(interrupted(fit, monkeypatch, flags).weights, run.weights)
     again = fit("--model.network=out", name="again").result["metrics"]
-    assert again["dense"]["loss"] == run.result["metrics"]["final"]["loss"]
+    assert again["start"]["loss"] == run.result["metrics"]["final"]["loss"]
+    assert again["dense"]["loss"] == run.result["metrics"]["dense"]["loss"]
 
 
 def test_a_schedule_cannot_shrink(fit):
@@ -83,7 +84,7 @@ def test_a_cnn_loses_channels_resumes_and_runs_in_onnxruntime(fit, command, digi
     assert (logits.argmax(1) == labels).mean() == accuracy
     torch.testing.assert_close(prunelab.load("out/packed")(images), torch.from_numpy(logits))
     assert same_weights(interrupted(fit, monkeypatch, flags).weights, run.weights)
-    assert fit(*flags, "--model.network=out/packed", name="again").result["metrics"]["dense"]["accuracy"] == accuracy
+    assert fit(*flags, "--model.network=out/packed", name="again").result["metrics"]["start"]["accuracy"] == accuracy
     assert prunelab.load("again").head.in_features == 8
     assert f"{accuracy:.4f}" in command("test", "out").out
     assert "3x16" in command("inspect", "out/model.onnx").out

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 from PIL import Image
@@ -162,3 +163,29 @@ def test_the_depth_of_an_image_is_that_of_its_models_run(fit, command):
 
     assert pixel(PrunableModule("out")) == 1000 >> 4
     assert pixel(PrunableModule(LeNet(16, 2))) == 1000 >> 2
+
+
+@pytest.mark.parametrize("names", [["positive", "negative"], ["pos", "neg"], ["happy", "sad"]])
+def test_a_parquet_files_class_names_are_matched_with_the_models(save_lm, names):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    datasets.Dataset.from_dict({"text": WORDS[:2], "label": [0, 1]}, features).to_parquet("rows.parquet")
+    network = tiny_classifier()
+    network.config.id2label = {0: "NEGATIVE", 1: "POSITIVE"}
+    contents, model = TextClassificationData(test="rows.parquet").contents, PrunableModule(str(save_lm(network)))
+    if "happy" in names:
+        with pytest.raises(InputError, match=r"model\.labels"):
+            contents.prepare_for(model, False)
+    else:
+        contents.prepare_for(model, False)
+        assert [label for _, label in contents.splits["test"]] == [1, 0]
+
+
+def test_chunks_are_never_taken_for_entities():
+    found = read(TokenClassificationData, "a.conll", "Ada NNP B-NP PER\nwrote VBD B-VP O\n")
+    assert found == [(("Ada", "wrote"), ("PER", "O"))]
+
+
+@pytest.mark.parametrize("line", ["{w}\t{t}\t{t}", "doc{s}\t{w}\t{t}"])
+def test_a_second_tag_or_an_id_needs_a_header(line):
+    with pytest.raises(InputError, match="isn't clear which columns"):
+        read(TokenClassificationData, "a.conll", columns(line))

@@ -10,7 +10,8 @@ from hypothesis import given, settings, strategies as st
 from prunelab import InputError, PrunableModule, TextClassificationData, TextData
 from prunelab.data import overlap
 from prunelab.data.contents import spread_sample
-from tests.support import WORDS, tiny_classifier
+from tests.matrix.families import byte_level_tokenizer
+from tests.support import WORDS, tiny_classifier, tiny_lm
 
 pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
 
@@ -175,3 +176,41 @@ def test_other_test_data_is_scored_whole(fit, command):
     assert "│ 30 " in command("test", "out").out
     assert "│ 150 " in command("test", "out", "--data.test=other.jsonl").out
     assert "│ 45 " in command("test", "out", "--data.test=other.jsonl", "--evaluate.max_samples=3").out
+
+
+@pytest.fixture
+def rows(save_lm):
+    """With a tokenizer that has line breaks, and rows of 20 letters after an opening."""
+    folder = save_lm(tiny_lm(vocab_size=288))
+    byte_level_tokenizer().save_pretrained(folder)
+
+    def prepared(opening="", **splits):
+        for split, seeds in splits.items():
+            texts = ("".join(np.random.default_rng(seed).choice(list("abcdefgh"), 20)) for seed in seeds)
+            Path(f"{split}.jsonl").write_text("\n".join(json.dumps({"text": opening + text}) for text in texts))
+        data = TextData(sequence_length=16 if "test" in splits else 32, **{key: f"{key}.jsonl" for key in splits})
+        data.contents.prepare_for(PrunableModule(str(folder)), False)
+        return data.contents
+
+    return prepared
+
+
+def test_rows_shorter_than_a_passage_are_kept_apart_too(rows):
+    with pytest.raises(InputError, match=r"of data\.test also occurs in data\.train"):
+        rows(train=range(200), test=range(0, 200, 7))
+    with pytest.warns(UserWarning, match="40 tokens of the train text were left out"):
+        rows(train=range(200), test=[5, 50, *range(300, 330)])
+    private = rows(train=range(200), calibration=range(0, 200, 7))
+    private.calibration_set(16)
+    assert private.calibration_is_trained_on()
+
+
+def test_an_opening_that_every_row_has_is_no_overlap(rows):
+    opening = "Below is an instruction. Answer: "
+    splits = rows(opening, train=range(200), validation=range(200, 230), test=range(300, 330)).splits
+    assert len(splits["train"]) == 200 * (len(opening) + 22) - 2
+
+
+def test_an_input_takes_all_its_labels_into_the_cut(table):
+    data = table(train=write_table("rows.csv", [word for word in WORDS[:20] for _ in range(4)]))
+    assert [len(data.contents.splits[split]) for split in ("test", "validation", "train")] == [2, 2, 72]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from experiments.gpu.run import measure
-from prunelab import ADMM, PrunelabWarning, SparseGPT, prune
+from prunelab import ADMM, Magnitude, PrunelabWarning, SparseGPT, prune
 from prunelab.study.workers import gpu_shares
 from tests.devices.pretend import pretend
 from tests.devices.test_matrix import BEST
@@ -24,6 +24,7 @@ def weighed(batches, kind="cuda", **options):
     with pretend(kind, **options) as gpu:
         prune(
             network,
+            Magnitude(),
             sparsity=0.5,
             calibration=calibration,
             weigh_outputs=True,

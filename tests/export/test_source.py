@@ -115,3 +115,24 @@ def test_a_resumed_run_keeps_what_has_been_put_in_its_way(fit, monkeypatch):
     Path("out/model/notes.md").write_text("mine")
     assert fit(*flags).result["status"] == "complete"
     assert Path("out/model.kept-1/notes.md").read_text() == "mine"
+
+
+def test_the_users_own_files_stay_out(fit, source):
+    own = ["2024_patients/notes.csv", "1_raw/a.txt", "vocab_private.csv", "tokenizer_corpus.txt", "train_config.json"]
+    for name in own:
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text('{"api_key": "mine"}')
+    fit(f"--model.network={source}", "--trainer.max_steps=0")
+    assert [name for name in own if Path("out/model", name).exists()] == []
+
+
+def test_ignored_tensors_are_kept_from_a_pickle_of_a_class_that_transformers_lacks(fit, source):
+    shared = torch.rand(4)
+    torch.save(load_file(source / "model.safetensors") | {"a.extra": shared, "b.extra": shared}, source / "more")
+    (source / "more").replace(source / "pytorch_model.bin")
+    (source / "model.safetensors").unlink()
+    config = json.loads((source / "config.json").read_text()) | {"architectures": ["LlamaWithValueHead"]}
+    (source / "config.json").write_text(json.dumps(config))
+    found = fit(f"--model.network={source}", "--trainer.max_steps=0").weights
+    assert DRAFT in found
+    assert torch.equal(found["b.extra"], shared)

@@ -123,3 +123,9 @@ def test_the_estimate_says_what_it_leaves_out_of_learning_on_other_inputs(config
     run = command("estimate", "--config", config, *own, "--pruning.learn=true")
     assert row(run, "Peak in learning")
     assert "only counted in full for text" in run.err
+
+
+@pytest.mark.parametrize("work", ["--shrink.parameters=0.8", "--pruning.quantize=int4"])
+def test_calibration_is_counted_when_a_run_only_shrinks_or_quantises(command, llama_70b, work):
+    run = command("estimate", llama_70b, work, "--trainer.max_steps=0")
+    assert float(row(run, "Calibration").removesuffix(" GB")) > 4 * 28672**2 / 1e9  # the widest Gram matrix

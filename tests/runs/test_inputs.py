@@ -1,11 +1,15 @@
 """A result is reused only if all that it depends on is the same."""
 
 import json
+import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from prunelab.runs.code import code_digest
@@ -147,3 +151,45 @@ def test_a_run_reads_only_its_own_checkpoints(fit, monkeypatch):
     for name, value in {"NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert same_weights(fit(*flags, name="job").weights, expected)
+
+
+@pytest.mark.slow
+def test_a_run_stays_with_its_commit_when_the_hubs_branch_moves(config, model_folder, save_lm):
+    repository = Path("hub/models--someone--tiny")
+    (repository / "refs").mkdir(parents=True)
+
+    def fit_at(commit, folder):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs/main").write_text(commit)
+        command = [sys.executable, "-m", "prunelab", "fit", f"--config={config}", "--model.network=someone/tiny"]
+        offline = os.environ | {"HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
+        return subprocess.run([*command, "--output_dir=out"], env=offline, capture_output=True, text=True)
+
+    first = fit_at("a" * 40, model_folder)
+    assert first.returncode == 0, first.stderr
+    assert yaml.safe_load(Path("out/config.yaml").read_text())["model"]["revision"] == "a" * 40
+    assert "already complete" in fit_at("b" * 40, save_lm(tiny_lm("llama"))).stderr
+
+
+def test_what_a_data_module_writes_beside_its_data_is_no_change(fit, own_code):
+    caching = """
+class Caching(Points):
+    def __init__(self, template: str):
+        super().__init__(f"{template}/rows.pt")
+
+    def setup(self, stage):
+        torch.save(stage, "rows/cached.pt")
+"""
+    own_code(own_points=POINTS + caching)
+    Path("rows").mkdir()
+    torch.save(torch.randint(2, 60, (8, 8)), "rows/rows.pt")
+    flags = [QUICK, "--data=own_points.Caching", "--data.template=rows"]
+    fit(*flags)
+    assert "already complete" in fit(*flags).err
+    torch.save(torch.load("rows/rows.pt").flip(1), "rows/rows.pt")
+    assert "file of data.template has changed" in fit(*flags, expect=2).err
+
+
+def test_the_first_step_and_the_whole_run_are_other_schedules(fit):
+    fit("--schedule.end_step=1")
+    assert "schedule.end_step was 1 and is now 1.0" in fit("--schedule.end_step=1.0", expect=2).err

@@ -24,6 +24,7 @@ PRIVATE = ["--model.privacy.noise_multiplier=1", "--trainer.max_steps=2"]
         {"headers": {"Authorization": f"Token {SECRET}"}},
         {"headers": [["X-Api-Key", SECRET]]},
         {"headers": [f"Authorization: Bearer {SECRET}"]},
+        *({key: SECRET} for key in ("wandb_token", "openai_key", "openaiApiKey")),
         {"storage_options": {"aws_session_token": SECRET, "account_key": SECRET}},
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 
 from prunelab import load
 from tests.matrix.families import FAMILIES
+from tests.support import tiny_lm
 
 QUICK = "--trainer.max_steps=0"
 
@@ -54,3 +55,18 @@ def test_a_rounded_file_has_a_figure_of_its_own(fit, llama, command):
     assert "(of model.gguf, in Q4_0)" in run.out
     command("export", "out", "--formats", "gguf")
     assert "gguf" not in json.loads(Path("out/result.json").read_text())["metrics"]
+
+
+def test_masks_still_count_once_their_model_is_shrunk(fit, save_lm):
+    source = tiny_lm("llama", num_hidden_layers=4)
+    fit(f"--model.network={save_lm(source)}", "--trainer.max_steps=0", name="masked")
+    run = fit("--model.network=masked", "--pruning.pattern=layers", "--pruning.refit=false", "--trainer.max_steps=0")
+    left = sum(int(tensor.count_nonzero()) for tensor in run.weights.values())
+    assert run.result["sparsity"]["model"] == pytest.approx(1 - left / source.num_parameters(), abs=0.002)
+
+
+def test_a_first_model_with_another_config_is_not_scored_as_dense(fit, save_lm):
+    source = save_lm(tiny_lm("llama"))
+    fit(f"--model.network={source}", "--trainer.max_steps=0", name="first")
+    (source / "config.json").write_text((source / "config.json").read_text().replace("silu", "relu"))
+    assert "dense" not in fit("--model.network=first", "--trainer.max_steps=0").result["metrics"]

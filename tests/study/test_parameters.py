@@ -47,3 +47,9 @@ def test_a_parameter_that_means_nothing_is_refused(spec, message):
 def test_a_quantised_grid_stays_inside_its_range():
     (parameter,) = read_parameters({"a": {"distribution": "q_uniform", "min": 0.5, "max": 0.9, "q": 0.2}})
     assert parameter.choices == [0.5, 0.7, 0.9]
+
+
+def test_a_grid_too_wide_to_list_is_refused():
+    (parameter,) = read_parameters({"a": {"min": 0, "max": 10**12}})
+    with pytest.raises(InputError, match="over 10,000 values"):
+        _ = parameter.choices

@@ -73,3 +73,27 @@ def test_a_rows_other_columns_reach_the_template(more, start):
 def test_a_field_that_would_be_lost_is_refused(row, said):
     with pytest.raises(InputError, match=said):
         texts(row, PLAIN)
+
+
+CALLING = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% if m.content and m.tool_calls %} and {% endif %}"
+    "{% for c in m.tool_calls %}call {{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}</s>\n"
+    "{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("arguments", [{"a": 1}, '{"a": 1}'])
+def test_a_tool_call_is_learned_as_the_template_writes_it(arguments):
+    row = turns({"content": None, "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]})
+    row["messages"] += [{"role": "tool", "content": "2"}, {"role": "assistant", "content": "A"}]
+    text = '[user]Q</s>\n[assistant]call add{"a": 1}</s>\n[tool]2</s>\n[assistant]A</s>\n'
+    assert texts(row, CALLING) == (text, 'call add{"a": 1}</s>A</s>')
+
+
+@pytest.mark.parametrize(
+    "row", [turns({"content": "<think>why</think>A"}), {"question": "Q", "reasoning": "why", "answer": "A"}]
+)
+def test_reasoning_that_a_template_names_but_strips_is_refused(row):
+    stripping = "{# reasoning_content #}" + PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
+    with pytest.raises(InputError, match="would leave out"):
+        texts(row, stripping)

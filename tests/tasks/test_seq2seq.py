@@ -58,7 +58,7 @@ def test_translation(fit, save_lm, tokenizer, repository, build, more):
         ids, labels = (tokenizer(text, return_tensors="pt").input_ids for text in (source, target))
         losses.append(network(input_ids=ids, labels=labels).loss.item())
         written = network.generate(ids, max_new_tokens=max(16, 2 * labels.numel()) if build is bart else 256)
-        texts.append(tokenizer.decode(written[0], skip_special_tokens=True))
+        texts.append(tokenizer.decode(written[0, 1:], skip_special_tokens=True))  # the first token is given
     assert final["loss"] == pytest.approx(np.mean(losses), rel=1e-4)
     assert final["chrf"] == pytest.approx(corpus_chrf(texts, [[b for _, b in PAIRS[42:]]]).score / 100, abs=1e-6)
     assert run.result["sparsity"]["achieved"] == pytest.approx(0.5, abs=0.001)
@@ -101,6 +101,19 @@ def test_speech(fit, whisper, repository):
     assert fit(*flags, "--model.finetune=LoRA", name="lora").result["sparsity"]["achieved"] == 0.5
     soundfile.write("clips/3.wav", np.zeros(32000), 16000)
     assert "Row 4 of clips/table.csv lasts 2.0 s" in fit(*flags, name="long", expect=2).err
+
+
+@pytest.mark.slow
+def test_a_numeral_is_no_error_for_the_word_that_was_spoken(command, tmp_path, repository):
+    """Plain transformers gives " 7.", " 8." and " Thanks." for these."""
+    digits = repository.parent / "shared/data/digits"
+    if not digits.is_dir():
+        pytest.skip("needs the spoken digits")
+    said = {"7_1_1.wav": "seven", "8_2_1.wav": "eight", "6_0_1.wav": "six"}
+    table = tmp_path / "clips.json"
+    table.write_text(json.dumps([{"audio": str(digits / name), "text": text} for name, text in said.items()]))
+    run = command("test", "openai/whisper-tiny", "--data=SpeechData", f"--data.test={table}", "--data.language=en")
+    assert "0.3333" in run.out
 
 
 @pytest.mark.slow

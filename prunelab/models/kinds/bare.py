@@ -82,6 +82,9 @@ class Experts(Bare):
             transposed = attribute in _TRANSPOSED.get(stock.__name__, ())
         return cls(path, module, transposed, expert_count(module, attribute))
 
+    def after_shrinking(self, path: str) -> "Experts":
+        return replace(self, path=path, count=expert_count(self.module, path.rpartition(".")[2]))
+
 
 def expert_count(module: nn.Module, attribute: str) -> int:
     """How many experts' matrices a parameter holds; 0 if it isn't such a one."""

@@ -1,0 +1,65 @@
+"""Every feature on every family, and every pair of features on some family, is right or is refused before any work."""
+
+from itertools import combinations
+
+import pytest
+
+from tests.matrix.cells import FEATURES, MASKS, run_cell
+from tests.matrix.families import FAMILIES
+from tests.matrix.table import read_table
+
+# Between them, these bring every two features together. The first list works, and the second is refused.
+TOGETHER = [
+    ("Llama", "neurons heads layers hidden masks int4 offload packed gguf"),
+    ("Llama", "neurons heads layers hidden 2:4 LoRA offload packed gguf"),
+    ("Qwen2-MoE", "neurons heads layers experts 2:4 int4 offload packed"),
+    ("Qwen2-MoE", "experts masks LoRA"),
+    ("BERT", "neurons layers masks int4 offload packed onnx"),
+    ("BERT", "2:4 LoRA onnx"),
+    # A kind of unit alone, with its refit, on the families that were once miswired.
+    ("Qwen3.5", "heads hidden masks"),
+    ("Gemma 2", "neurons heads masks gguf"),
+    ("Mixtral", "experts heads offload"),
+    ("T5", "neurons LoRA packed"),
+]
+REFUSED = [
+    ("Llama", "int4 LoRA"),
+    ("Mixtral", "experts hidden"),
+    ("Mixtral", "experts gguf"),
+    ("Mixtral", "experts onnx"),
+    ("BERT", "heads onnx"),
+    ("BERT", "hidden onnx"),
+    ("BERT", "gguf onnx"),
+    ("Qwen2", "heads gguf"),
+    ("Qwen2", "hidden masks gguf"),
+    ("Gemma 2", "layers gguf"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_feature_works_on_a_family_if_the_manual_says_so_and_is_otherwise_refused(family, feature):
+    assert run_cell(FAMILIES[family], [feature]) == (feature in read_table()[family])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "features"), TOGETHER)
+def test_features_work_together(family, features):
+    assert run_cell(FAMILIES[family], features.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "features"), REFUSED)
+def test_features_that_cannot_work_together_are_refused_before_any_work(family, features):
+    assert not run_cell(FAMILIES[family], features.split())
+
+
+def test_every_two_features_meet():
+    met = {frozenset(pair) for _, features in TOGETHER + REFUSED for pair in combinations(features.split(), 2)}
+    assert {frozenset(pair) for pair in combinations(FEATURES, 2)} - met == {frozenset(MASKS)}  # one pattern a run
