@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,16 @@ def _private_caches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     os.environ["PRUNELAB_CACHE"] = str(folder)
     os.environ["HF_DATASETS_CACHE"] = str(folder / "datasets")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_waiting():
+    """Thousands of tiny runs would otherwise wait for the disk and the garbage collector."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,7 @@ def test_the_quickstart_recovers_perplexity_and_exports_a_model_that_writes(comm
         (["--pruning.pattern=block:2x2", "--schedule.end_step=2", "--model.finetune=LoRA"], 0.5),
     ],
 )
+@pytest.mark.slow
 def test_best_lies_over_any_config(fit, repository, flags, sparsity):
     run = fit("--config", repository / "configs/best.yaml", *flags)
     assert sparsity_of(run.weights) == sparsity
@@ -91,6 +92,7 @@ def test_each_config_parses_and_builds(path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/finetune/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_each_fine_tuning_example_runs(fit, model_folder, path):
     Path("other.txt").write_text("\n".join(sentences(30, seed=7)))
     network = fit(name="earlier").folder if path.stem == "incremental" else model_folder

@@ -83,6 +83,7 @@ def test_the_manuals_policy_is_short_and_alternates_when_a_config_names_it(fit, 
 @pytest.mark.parametrize(
     "page", ["config.md", "pruning.md", "fine-tuning.md", "resources.md", "runs.md", "large-models.md"]
 )
+@pytest.mark.slow
 def test_the_commands_run(page, fit, succeed, model_folder):
     """A folder stands in for the hub's model, and windows are shortened to its context."""
     shutil.copytree(model_folder, "distilbert/distilgpt2")

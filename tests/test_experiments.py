@@ -36,6 +36,7 @@ def test_lottery(digits, tmp_path):
     assert [float(row["percent_left"]) for row in results(tmp_path)][-3:] == [round(100 * left, 2)] * 3
 
 
+@pytest.mark.slow
 def test_gradual_against_one_shot(digits, tmp_path):
     short = ["--trainer.max_steps=4", "--schedule.start_step=1", "--schedule.end_step=3", "--one_shot_step=2"]
     gradual.main([digits, f"--output_dir={tmp_path}", "--seeds", "0", "--sparsities", "0.9", *short])

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from jsonargparse import ArgumentError, Namespace, set_parsing_settings
@@ -87,6 +86,8 @@ class PrunelabCLI(LightningCLI):
         settings: Every setting, resolved, as plain values.
         defaults_version: Whose defaults fill them in: those that the run in `output_dir` began with, unless given.
     """
+
+    _usual_settings: ClassVar[dict[str, Any]] = {}  # slow to parse, and the same for each of a sweep's configs
 
     def __init__(self, command: str, description: str, args: Sequence[str], version: int | None = None) -> None:
         self._version = version or int(os.environ.get(DEFAULTS_VARIABLE, 0))
@@ -201,14 +202,16 @@ class PrunelabCLI(LightningCLI):
             built = self.parser.instantiate(alone, instantiate_groups=False)[section]
             return CALLBACKS.get(section, dict)(**vars(built)) if isinstance(built, Namespace) else built
 
-    @cached_property
     def _usual(self) -> dict[str, Any]:
         """What an identity leaves out."""
-        model = {"network": "", "learning_rate": Full.default_learning_rate}
-        return self._plain(self.parser.parse_object({"model": model, "pruning": {"method": "prunelab.Magnitude"}}))
+        if not self._usual_settings:
+            model = {"network": "", "learning_rate": Full.default_learning_rate}
+            parsed = self.parser.parse_object({"model": model, "pruning": {"method": "prunelab.Magnitude"}})
+            self._usual_settings.update(self._plain(parsed))
+        return self._usual_settings
 
     def _identity(self, settings: dict[str, Any], version: int) -> Identity:
-        identity = identify(redacted(settings), self._usual, _OPTIONAL_SECTIONS)
+        identity = identify(redacted(settings), self._usual(), _OPTIONAL_SECTIONS)
         implied = {key.replace(".init_args", ""): value for key, value in earlier_defaults(version, settings).items()}
         return {key: value for key, value in identity.items() if key not in implied or implied[key] != value}
 

@@ -45,6 +45,7 @@ def script(monkeypatch, battery=(), heat=()):
         ({"heat": [50, 50, 85, 91, 89, 81, 80, 85]}, "the machine is at 91 °C"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_pauses_once_with_a_checkpoint_and_ends_with_the_same_weights(fit, monkeypatch, readings, reason):
     script(monkeypatch, **readings)
     paused = fit(EVERY_STEP)

@@ -42,6 +42,7 @@ METHODS = {
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_method_keeps_the_zeros_resumes_exactly_and_exports_what_it_trained(fit, command, monkeypatch, method):
     flags = [*METHODS[method].split(), "--checkpoint.every_n_train_steps=1", "--export.formats=[packed]"]
     flags.append("--trainer.callbacks+=tests.runs.faults.Stop")

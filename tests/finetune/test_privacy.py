@@ -34,6 +34,7 @@ def test_the_noise_has_the_deviation_that_is_accounted_for():
     assert update[update != 0].std() == pytest.approx(100 * 0.5 / 8, rel=0.03)
 
 
+@pytest.mark.slow
 def test_epsilon_matches_opacus_after_a_resume_and_empty_batches_count(fit, monkeypatch):
     flags = ["--model.privacy.target_epsilon=3", "--data.batch_size=1", "--trainer.max_steps=12"]
     flags += ["--trainer.callbacks+=tests.runs.faults.Stop", "--checkpoint.every_n_train_steps=4"]

@@ -124,6 +124,7 @@ def test_only_a_language_model_samples():
         prune(mlp(), sparsity=0.5, calibration=[torch.randn(8, 8)], learn=Learning(sampled=0.5))
 
 
+@pytest.mark.slow
 def test_the_recipe_resumes_in_the_middle_of_learning(fit, repository, monkeypatch):
     flags = [f"--config={repository / 'configs/learned.yaml'}", "--pruning.learn.tokens=1400", "--trainer.max_steps=0"]
     flags += ["--pruning.learn.rate=0.05"]

@@ -99,6 +99,7 @@ def test_encoders_and_encoder_decoders(make, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "phi3"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_hidden_channels_that_carry_nothing_go_without_a_trace(kind, tmp_path):
     network = build(kind)
     network.model.embed_tokens.weight[:, 1::4] = 0

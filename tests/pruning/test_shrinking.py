@@ -37,6 +37,7 @@ CASES += [(kind, "heads") for kind in LLAMAS]
 @pytest.mark.parametrize("method", [Magnitude(), Minitron()], ids=repr)
 @pytest.mark.parametrize(("kind", "pattern"), CASES)
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_shrunk_model_is_smaller_and_opens_with_plain_transformers(kind, pattern, method, tmp_path):
     network = build(kind)
     before = network.num_parameters()

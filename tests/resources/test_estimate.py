@@ -37,6 +37,7 @@ def test_a_70b_model_is_estimated_from_its_config(config, command, llama_70b):
     assert row(run, "Fits here").startswith("no")
 
 
+@pytest.mark.slow
 def test_no_text_is_needed_and_nothing_that_is_set_is_advised(command, llama_70b):
     flags = ["estimate", llama_70b, "--pruning.sparsity=0.5", "--data.batch_size=1", "--model.finetune=LoRA"]
     assert command(*flags).out.count("Use model.finetune=QLoRA, or set model.dtype=bfloat16.") == 1
@@ -51,6 +52,7 @@ def test_fit_refuses_what_clearly_cannot_fit_before_it_looks_for_weights(fit, ll
 
 
 @pytest.mark.parametrize("method", ["Full", "LoRA", "PrefixTuning", "PromptTuning", "Adapter", "BitFit"])
+@pytest.mark.slow
 def test_the_trainable_parameters_are_those_of_the_run(config, command, fit, method):
     flags = [f"--model.finetune={method}", "--model.distillation.weight=0.5", "--trainer.max_steps=1"]
     run = command("estimate", "--config", config, *flags)

@@ -25,6 +25,7 @@ def stop(fit, monkeypatch, *flags):
 
 
 @pytest.mark.parametrize("method", ["LoRA", "QLoRA", "Adapter"])
+@pytest.mark.slow
 def test_the_file_is_the_adapters_and_adams_two_moments(fit, save_lm, method):
     network = save_lm(tiny_lm("llama", hidden_size=512, intermediate_size=1024))
     run = fit(f"--model.network={network}", f"--model.finetune={method}", "--trainer.max_steps=1")
@@ -96,6 +97,7 @@ WEIGHED = [LORA, "--trainer.callbacks+=tests.runs.test_adapter_checkpoints.Weigh
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_frozen_weights_stay_in_16_bits_and_train_as_in_32(fit, save_lm, kind, dtype):
     flags = [f"--model.network={save_lm(tiny_lm(kind).to(dtype))}", *WEIGHED, "--export.dtype=float32"]
     narrow = fit(*flags)
@@ -106,6 +108,7 @@ def test_frozen_weights_stay_in_16_bits_and_train_as_in_32(fit, save_lm, kind, d
 
 
 @pytest.mark.parametrize("extra", ["--model.offload=none", "--model.offload=disk", "--schedule.end_step=2"])
+@pytest.mark.slow
 def test_such_a_run_resumes_to_the_same_bits(fit, save_lm, monkeypatch, extra):
     flags = [f"--model.network={save_lm(tiny_lm().bfloat16())}", *WEIGHED, *STOPS, "--pruning.method=SparseGPT", extra]
     stop(fit, monkeypatch, *flags)

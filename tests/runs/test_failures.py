@@ -67,6 +67,7 @@ def files_of_at_most(size):
 
 
 @pytest.mark.parametrize(("moment", "file"), [("0.2", "step=3.ckpt"), ("export", "out/model")])
+@pytest.mark.slow
 def test_a_disk_without_room_gets_a_message_and_spoils_nothing(fit, monkeypatch, moment, file):
     flags = [*STOPPABLE, "--checkpoint.every_n_train_steps=1"]
     with monkeypatch.context() as patch:

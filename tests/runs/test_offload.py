@@ -61,6 +61,7 @@ OFTEN = ["SparseGPT", "best", "Global", "neurons", "exports", "QLoRA", "SNIP and
         if name not in NEVER_OFFLOADED
     ],
 )
+@pytest.mark.slow
 def test_the_disk_gives_the_bytes_that_memory_does(fit, llama, name, monkeypatch):
     flags = [llama, *QUICK, "--trainer.max_steps=2", *TEXT[name].split()]
     expected = fit(*flags, name="memory")
@@ -79,6 +80,7 @@ def test_the_disk_gives_the_bytes_that_memory_does(fit, llama, name, monkeypatch
         ("mixtral", {"intermediate_size": 32, "num_key_value_heads": 1, "num_local_experts": 4}, []),
     ],
 )
+@pytest.mark.slow
 def test_other_architectures_and_dtypes_do_too_and_the_source_is_untouched(fit, save_lm, kind, changes, flags):
     source = save_lm(tiny_lm(kind, **changes).half())
     before = {file: file.read_bytes() for file in source.iterdir()}
@@ -115,6 +117,7 @@ def deep(save_lm):
     [("cpu", "--pruning.method=SparseGPT"), pytest.param("disk", BEST, marks=pytest.mark.slow)],
     ids=["SparseGPT", "best"],
 )
+@pytest.mark.slow
 def test_the_device_holds_no_more_of_a_deeper_model_and_gives_the_cpus_result(fit, save_lm, offload, recipe):
     peaks = []
     for depth in (2, 8):
@@ -225,6 +228,7 @@ def stopped(fit, llama, monkeypatch):
 @pytest.mark.parametrize(
     "extra", [[], [DISK, BEST], ["--model.dtype=bfloat16"]], ids=["plain", "best from disk", "16 bits"]
 )
+@pytest.mark.slow
 def test_a_stopped_run_solves_only_the_blocks_that_are_left(fit, stopped, extra):
     flags, straight = stopped(*extra)
     assert_same_run(fit(*flags), straight)

@@ -79,6 +79,7 @@ def test_a_checkpoint_with_a_hole_in_it_is_passed_over(fit, monkeypatch, names):
         ("packed/packed.safetensors", "hole"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_export_is_written_again(fit, steps, file, damage):
     flags, path = (
         ["--export.formats=[packed]", f"--trainer.max_steps={steps}", "--model.finetune=LoRA"],
@@ -119,6 +120,7 @@ def test_a_module_trains_at_its_own_rate_after_a_lottery():
     assert same_weights(*(snapshot(module.network) for module in modules))
 
 
+@pytest.mark.slow
 def test_each_method_has_its_own_default_rate_but_an_earlier_run_keeps_the_one_it_had(fit, monkeypatch):
     assert PrunableModule(tiny_lm(), finetune=PrefixTuning()).learning_rate == 0.02
     flags, default = ["--model.finetune=PromptTuning", *STOPPING], "--model.learning_rate=null"

@@ -66,6 +66,7 @@ def legend(axes):
     return [text.get_text() for text in axes.get_legend().get_texts()]
 
 
+@pytest.mark.slow
 def test_a_figure_names_its_methods_its_data_and_its_dense_line(fit, command, drawn):
     control = fit("--pruning.sparsity=0", name="control").result["metrics"]["final"]["perplexity"]
     for sparsity in (0.8, 0.95):
@@ -101,6 +102,7 @@ def test_an_untrained_network_is_not_called_dense(fit, command):
         assert "Dense" not in text
 
 
+@pytest.mark.slow
 def test_runs_are_grouped_over_seeds_and_kept_apart_by_protocol(fit, command):
     finals = [
         fit(f"--seed_everything={seed}", name=f"all/{seed}").result["metrics"]["final"]["perplexity"] for seed in (1, 2)

@@ -89,6 +89,7 @@ def test_the_agents_own_command_lines_run_each_in_a_folder_and_share_the_pruning
         ("--evaluate.stride=8", None),
     ],
 )
+@pytest.mark.slow
 def test_only_what_a_setting_cannot_affect_is_reused(fit, monkeypatch, flag, reused):
     alone = fit("--pruning.method=SparseGPT", flag, name="alone")
     monkeypatch.setenv("PRUNELAB_SHARED", "shared")
