@@ -40,6 +40,7 @@ nav:
       - docs/config.md
       - docs/pruning.md
       - docs/shrinking.md
+      - docs/families.md
       - docs/fine-tuning.md
       - docs/tasks.md
       - docs/data.md
@@ -49,6 +50,7 @@ nav:
       - docs/resources.md
       - docs/distributed.md
       - docs/api.md
+      - CHANGELOG.md
   - Evidence:
       - docs/results.md
       - experiments/quality/README.md

@@ -5,7 +5,7 @@ from pathlib import Path
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
-_PUBLISHED = ["README.md", "CONTRIBUTING.md", "docs/*.md", "configs/**/*.yaml", "experiments/*/*.*"]
+_PUBLISHED = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "configs/**/*.yaml", "experiments/*/*.*"]
 _PUBLISHED += ["prunelab/pruning/methods/*.py", "prunelab/pruning/policies/*.py"]  # the manual gives them as examples
 
 

@@ -9,7 +9,7 @@ from experiments.runner import fit, print_header, print_row, prunelab
 from experiments.wikitext import DISTILGPT2, SMOLLM2
 
 COMMON = ["--data=PythonDocs", "--data.sequence_length=256", "--pruning.sparsity=0.5", "--evaluate.enabled=false"]
-COMMON += ["--trainer.max_steps=2", "--trainer.enable_checkpointing=false"]
+COMMON += ["--trainer.max_steps=2", "--trainer.enable_checkpointing=false", "--pruning.method=Magnitude"]
 LEARNING = ["--trainer.max_steps=0", "--pruning.learn.tokens=3072"]
 
 

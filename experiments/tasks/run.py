@@ -74,7 +74,7 @@ def chat(args: argparse.Namespace) -> None:
     on_text = fit(args.output_dir, "on-text-scored", *recipe, *scored, command=in_this_process)["metrics"]
     on_chat = fit(args.output_dir, "on-chat", *recipe, command=in_this_process)
     print_header("Dense", "Calibrated on WikiText", "On the conversations", "Then LoRA", "Sparsity")
-    stages = [on_chat["metrics"]["dense"], on_text["dense"], on_chat["metrics"]["pruned"], on_chat["metrics"]["final"]]
+    stages = [on_chat["metrics"]["dense"], on_text["start"], on_chat["metrics"]["pruned"], on_chat["metrics"]["final"]]
     print_row(*(f"{stage['loss']:.3f}" for stage in stages), f"{on_chat['sparsity']['achieved']:.2%}")
 
 

@@ -74,6 +74,8 @@ def _find_header(lines: list[str], columns: Sequence[str], path: Path, key: str)
                     note(f"Skipped {number} lines above the header of {path}.")
                 return number, delimiter, column
     first = next((line.strip() for line in lines if line.strip()), "")
+    if not first:
+        raise InputError(f"{path} is empty, or begins with {HEADER_SEARCH_LINES} empty lines.")
     if key == "label_column" and not set(first) & set(delimiters):
         raise InputError(
             f"{path} has no column {columns[0]!r}, but only {first:.200}. For unlabelled text, use TextData."

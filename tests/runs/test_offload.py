@@ -50,7 +50,7 @@ def assert_same_run(found, expected, slower=False):
 
 
 NEVER_OFFLOADED = ("budget", "learned")  # pruning.learn refuses it
-OFTEN = ["SparseGPT", "best", "Global", "neurons", "exports", "QLoRA", "SNIP and RigL"]
+OFTEN = ["SparseGPT", "neurons"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,6 @@ OFTEN = ["SparseGPT", "best", "Global", "neurons", "exports", "QLoRA", "SNIP and
         if name not in NEVER_OFFLOADED
     ],
 )
-@pytest.mark.slow
 def test_the_disk_gives_the_bytes_that_memory_does(fit, llama, name, monkeypatch):
     flags = [llama, *QUICK, "--trainer.max_steps=2", *TEXT[name].split()]
     expected = fit(*flags, name="memory")
@@ -114,7 +113,7 @@ def deep(save_lm):
 
 @pytest.mark.parametrize(
     ("offload", "recipe"),
-    [("cpu", "--pruning.method=SparseGPT"), pytest.param("disk", BEST, marks=pytest.mark.slow)],
+    [("cpu", "--pruning.method=SparseGPT"), ("disk", BEST)],
     ids=["SparseGPT", "best"],
 )
 @pytest.mark.slow
