@@ -18,6 +18,7 @@ from prunelab.data.contents import contents_of
 from prunelab.evaluation.scoring import check_fit
 from prunelab.export.checksums import Exports
 from prunelab.export.formats import PATHS, Format, Formats, enter_export
+from prunelab.export.source import Source
 from prunelab.export.to_gguf import GGUFType
 from prunelab.export.writing import Provenance, output_of, round_weights, write_export
 from prunelab.finetune.base import Finetune
@@ -107,7 +108,9 @@ class ExportCallback(PipelineCallback):
             write_export(folder.export, module.network, dtype, module.tokenizer, provenance, sample, task, store)
             parameters = result.origin["parameters"] if result.origin else self._dense_parameters
             name = str(dtype).removeprefix("torch.")
-            result.export = Exports(dtype=name, bytes={}, dense_bytes=dtype.itemsize * parameters, verified=True)
+            source = Source.of(module.network)
+            dense_bytes = dtype.itemsize * parameters + (source.unused_bytes if source else 0)
+            result.export = Exports(dtype=name, bytes={}, dense_bytes=dense_bytes, verified=True)
             enter_export(folder.path, "safetensors", result.export)
             self.formats.write(folder.path, result.export)
             for evaluation in callbacks_of(trainer, EvaluationCallback) if "gguf" in self.formats.names else ():

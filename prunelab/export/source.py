@@ -92,6 +92,11 @@ class Source:
             return []
         return sorted(self.tensors.keys() - loaded_names(self._as_stored, self.tensors).keys())
 
+    @property
+    def unused_bytes(self) -> int:
+        tensors = (self.tensors[key] for key in self.unused)
+        return sum(torch.Size(tensor.shape).numel() * tensor.dtype.itemsize for tensor in tensors)
+
     def drop_draft_layers(self) -> None:
         """The config of an export without them mustn't promise them."""
         for config in {id(each): each for each in (self.model.config, self.model.config.get_text_config())}.values():
