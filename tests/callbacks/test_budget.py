@@ -60,6 +60,7 @@ def test_a_machine_without_sensors_says_so_once_and_trains(fit, monkeypatch):
     assert fit(EVERY_STEP).err.count("no battery and no temperature") == 1
 
 
+@pytest.mark.slow
 def test_a_file_pauses_a_run_until_it_is_removed(fit):
     Path("out").mkdir()
     (pause := Path("out/PAUSE").absolute()).touch()

@@ -105,6 +105,7 @@ def test_solved_values_are_written_as_they_are(export, tmp_path, changes, quanti
     ],
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_llama_cpp_finds_the_same_perplexity(export, tmp_path, byte_tokenizer, changes):
     network, _ = export("F16", **changes)
     (tmp_path / "text").write_text(BYTE_TEXT * 100)  # it loses the end of its log on exit, so it is given more to do

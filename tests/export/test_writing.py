@@ -66,6 +66,7 @@ def test_a_later_format_is_refused(exported):
         load(folder)
 
 
+@pytest.mark.slow
 def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     def write_half():
         with atomic(tmp_path / "file") as partial:

@@ -61,6 +61,7 @@ def test_the_method_is_sparsegpt_with_data_and_magnitude_without():
         (["--model.privacy.noise_multiplier=1", "--trainer.max_steps=1"], "Magnitude"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_records_the_method_that_it_chose(fit, config, flags, method):
     config.write_text(config.read_text().replace("  method: Magnitude\n", ""))
     fit(*flags)

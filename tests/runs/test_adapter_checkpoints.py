@@ -54,6 +54,7 @@ class Meddler(Callback):
         module.network.transformer.ln_f.weight.mul_(0.9)
 
 
+@pytest.mark.slow
 def test_frozen_weights_that_something_changes_are_saved(fit, monkeypatch):
     flags = [LORA, *STOPS, "--trainer.callbacks+=tests.runs.test_adapter_checkpoints.Meddler"]
     stop(fit, monkeypatch, *flags)

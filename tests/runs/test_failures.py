@@ -27,6 +27,7 @@ def in_a_process(config, repository):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.slow
 def test_a_signal_saves_the_step_in_hand_and_stops(fit, monkeypatch, name):
     flags = [*STOPPABLE, "--trainer.accumulate_grad_batches=2", "--schedule.end_step=2"]
     with monkeypatch.context() as patch:

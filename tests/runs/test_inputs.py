@@ -135,6 +135,7 @@ def test_a_sweep_does_not_go_on_with_another_model(command, model):
     assert len(list(Path("swept").glob("trial-*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_run_reads_only_its_own_checkpoints(fit, monkeypatch):
     shared = ["--checkpoint.dirpath=scratch", "--checkpoint.every_n_train_steps=1"]
     flags = ["--seed_everything=1", "--trainer.callbacks+=tests.runs.faults.Stop"]

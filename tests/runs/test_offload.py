@@ -88,6 +88,7 @@ def test_other_architectures_and_dtypes_do_too_and_the_source_is_untouched(fit, 
     assert {file: file.read_bytes() for file in source.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_an_export_is_scored_and_pruned_further_from_disk(fit, command, llama):
     fit(llama, ONE_SHOT, "--export.formats=[packed]", name="first")
     assert command("test", "first", DISK).out == command("test", "first").out != ""

@@ -113,6 +113,7 @@ def test_finished_stages_are_not_redone(fit, stop):
     ]
 
 
+@pytest.mark.slow
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(fit, stop):
     stop(GRADUAL, "0.7")
     newest = Path("out/checkpoints/epoch=0-step=7.ckpt")

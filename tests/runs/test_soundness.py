@@ -32,6 +32,7 @@ def strict(text):
     ],
     ids=["fp32", "fp16", "unscored", "last step"],
 )
+@pytest.mark.slow
 def test_training_that_diverges_fails_and_leaves_valid_json(fit, save_lm, monkeypatch, flags):
     monkeypatch.setenv("SPOIL_AT", "0.3")
     network = f"--model.network={save_lm(tiny_lm('llama'))}"
@@ -57,6 +58,7 @@ def spoil(file):
 @pytest.mark.parametrize(
     "names", [["epoch=0-step=3.ckpt"], ["epoch=0-step=3.ckpt", "epoch=0-step=2.ckpt", "pruned.pt"]]
 )
+@pytest.mark.slow
 def test_a_checkpoint_with_a_hole_in_it_is_passed_over(fit, monkeypatch, names):
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT", "0.3")
