@@ -145,7 +145,7 @@ class EvaluationCallback(PipelineCallback):
                 result.protocol["tasks"] = self.suite.protocol
             if self.kl_divergence:
                 prunable(trainer).recipe.dense_copy(prunable(trainer).network)
-            stage = "start" if result.origin and result.origin.get("inherited") else "dense"
+            stage = "start" if result.starts_pruned else "dense"
             if result.origin and stage == "start" and "start" not in result.metrics:
                 self._evaluate_first_model(trainer, result.origin)
             self._evaluate(trainer, stage, "test")

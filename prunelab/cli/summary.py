@@ -69,7 +69,7 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
     sparsity, metrics, export = result.sparsity, result.metrics, result.export or Exports(bytes={})
     unit = "targeted weights" if sparsity["unit"] == "weights" else sparsity["unit"]
     yield "Sparsity", f"{sparsity['achieved']:.2%} of the {unit}"
-    if result.origin and result.origin.get("inherited"):
+    if result.origin and result.starts_pruned:
         yield "", f"{sparsity['model']:.2%} of all parameters of {result.origin['name']}, the first model"
     elif unit != "parameters":
         yield "", f"{sparsity['model']:.2%} of all parameters"

@@ -13,7 +13,7 @@ from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import note, unreported
 from prunelab.data.chat_tokens import check_template_reads, closing_tokens, encode
 from prunelab.data.columns import has_column, is_chat
-from prunelab.data.contents import SplitData, longest_example, tokenizer_of
+from prunelab.data.contents import SplitData
 from prunelab.data.conversations import Conversation, conversation_in, plain_conversation
 from prunelab.data.decoding import file_kind, text_pieces
 from prunelab.data.protocol import RunProtocol
@@ -49,7 +49,6 @@ class ChatData(SplitData):
 class _Chats(Rows):
     def __init__(self, data: ChatData) -> None:
         super().__init__(data, _COLUMNS, "")
-        self._length = self._limit = data.sequence_length
         self._template = data.chat_template
         self._encoded: dict[Any, tuple[np.ndarray, np.ndarray]] = {}
 
@@ -63,7 +62,7 @@ class _Chats(Rows):
         return repr((example[0] + example[1])[:-1]).encode()
 
     def adapt_to(self, model: nn.Module) -> None:
-        tokenizer, self._limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        tokenizer = self.tokenizer_for(model)
         if tokenizer is self.tokenizer:
             return
         if self._template is not None:
@@ -79,15 +78,15 @@ class _Chats(Rows):
             if self.version > 1:
                 check_template_reads(conversation, tokenizer, where)
             self._encoded[example] = encode(conversation, tokenizer, where)
-        self.count_truncated([len(ids) for ids, _ in self._encoded.values()], self._limit, "conversations")
+        self.count_truncated([len(ids) for ids, _ in self._encoded.values()], "conversations")
         if not any(np.isin(ids[learned], closing_tokens(tokenizer)).any() for ids, learned in self._encoded.values()):
             note(
                 "The chat template ends an answer with no special token of this tokenizer, so the model won't learn to "
                 "stop. Use a template that ends it with eos_token"
             )
-        if lost := [each for each, (_, learned) in self._encoded.items() if not learned[1 : self._limit].any()]:
+        if lost := [each for each, (_, learned) in self._encoded.items() if not learned[1 : self.limit].any()]:
             if len(lost) == len(self._encoded):
-                raise InputError(f"No answer begins within data.sequence_length, {self._limit}. Raise it.")
+                raise InputError(f"No answer begins within data.sequence_length, {self.limit}. Raise it.")
             note(
                 f"{len(lost):,} conversations are cut before any answer, and add nothing to the loss",
                 self.places[lost[0]],
@@ -95,12 +94,12 @@ class _Chats(Rows):
         self.tokenizer = tokenizer
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        rows = [[part[: self._limit] for part in self._encoded[sample]] for sample in samples]
+        rows = [[part[: self.limit] for part in self._encoded[sample]] for sample in samples]
         labels = padded((np.where(learned, ids, IGNORED).tolist() for ids, learned in rows), IGNORED)
         return token_batch([ids.tolist() for ids, _ in rows], self.tokenizer) | {"labels": labels}
 
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"window": self._limit}
+        return super().protocol() | {"window": self.limit}
 
 
 def _read_template(name: str) -> str:

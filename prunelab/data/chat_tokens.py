@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -89,12 +88,11 @@ def _prepared(conversation: Conversation, tokenizer: Any, where: str) -> tuple[l
     for function in (call.get("function", call) for call in calls):
         given = function.get("arguments") if isinstance(function, dict) else None
         if isinstance(given, str):
-            with suppress(ValueError, InputError):
-                parsed = json.loads(given)
-                function["arguments"] = parsed
+            try:
+                function["arguments"] = json.loads(given)
                 render(messages)
-                given = parsed
-            function["arguments"] = given
+            except ValueError:  # it isn't JSON, or this template wants the text
+                function["arguments"] = given
     return messages, render
 
 

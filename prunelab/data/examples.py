@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, Subset
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.data.classes import label_name
-from prunelab.data.contents import Contents, SplitData, sampling_generator, spread_sample
+from prunelab.data.contents import Contents, SplitData, longest_example, sampling_generator, spread_sample, tokenizer_of
 from prunelab.data.hub import Name, is_streamed, load_splits
 from prunelab.data.overlap import check_share
 from prunelab.data.protocol import RunProtocol
@@ -95,7 +95,8 @@ class Itemised(Contents):
         self._subset_used = False
         self._calibrated: set[bytes] = set()
         self._truncated: dict[str, int] = {}
-        self.window = getattr(data, "sequence_length", None)
+        self._length: int | None = getattr(data, "sequence_length", None)
+        self.window = self.limit = self._length  # `limit` is where an example is cut
 
     @abstractmethod
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
@@ -180,8 +181,14 @@ class Itemised(Contents):
         sizes = {split: len(selection) for split, selection in self.splits.items()}
         return super().protocol() | {"examples": sizes, "truncated_examples": sum(self._truncated.values())}
 
-    def count_truncated(self, lengths: Sequence[int], limit: int | None, what: str) -> None:
+    def tokenizer_for(self, model: nn.Module) -> Any:
+        """The model's tokenizer. Its context sets `limit`, unless the user has."""
+        tokenizer, self.limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        return tokenizer
+
+    def count_truncated(self, lengths: Sequence[int], what: str) -> None:
         """Of examples that have that many tokens."""
+        limit = self.limit
         self.window = limit if max(lengths) > (limit or math.inf) else max(*lengths, self.window or 0)
         cut = [length for length in lengths if limit is not None and length > limit]
         self._truncated[what] = len(cut)

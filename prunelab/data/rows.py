@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ class Rows(Itemised):
     Args:
         columns: What a table's header may be known by, and `key` the setting that names another.
     """
+
+    has_references: ClassVar[bool] = False  # whether what is wanted is a text, to compare with one that is written
 
     def __init__(self, data: SplitData, columns: Sequence[str], key: str) -> None:
         super().__init__(data)
@@ -72,13 +74,15 @@ class Rows(Itemised):
     def all_examples(self) -> list[Any]:
         return list(dict.fromkeys(chain.from_iterable(examples.inputs for examples in self.sources.values())))
 
+    def collate_for_scoring(self, samples: list[Any]) -> Any:
+        """With references as bytes. Tokens can't give a text back: they may be cut, normalised or unknown."""
+        batch = self.collate(samples)
+        if self.has_references and self.version > 1:
+            batch[REFERENCES] = padded((list(text.encode()) for _, text in samples), IGNORED)
+        return batch
+
     def protocol(self) -> RunProtocol:
         return super().protocol() | {"tokenizer": self.tokenizer.name_or_path}
-
-
-def references(texts: Iterable[str]) -> dict[str, Tensor]:
-    """As bytes. Tokens can't give a text back: they may be cut, normalised or unknown."""
-    return {REFERENCES: padded((list(text.encode()) for text in texts), IGNORED)}
 
 
 def padded(rows: Iterable[Sequence[int]], value: int) -> Tensor:

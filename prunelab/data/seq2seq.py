@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least
-from prunelab.data.contents import SplitData, config_of, longest_example, tokenizer_of
+from prunelab.data.contents import SplitData, config_of
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.readers import text_in
-from prunelab.data.rows import Rows, padded, references, token_batch, truncation
+from prunelab.data.rows import Rows, padded, token_batch, truncation
 from prunelab.data.windows import IGNORED
 
 
@@ -44,10 +44,10 @@ class Seq2SeqData(SplitData):
 
 class _Pairs(Rows):
     only_tokens = False
+    has_references = True
 
     def __init__(self, data: Seq2SeqData) -> None:
         super().__init__(data, [data.source_column], "source_column")
-        self._length = self._limit = data.sequence_length
         self.prefix = data.prefix
         self._languages = {"source_language": data.source_language, "target_language": data.target_language}
         self._sides = {"source_column": data.source_column, "target_column": data.target_column}
@@ -62,13 +62,13 @@ class _Pairs(Rows):
         self._config: Any = config_of(model)
         if not getattr(self._config, "is_encoder_decoder", False):
             raise InputError("Seq2SeqData is for encoder-decoder models, such as T5. For a chat model, use ChatData.")
-        tokenizer, self._limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        tokenizer = self.tokenizer_for(model)
         if tokenizer is not self.tokenizer:
             self._set_languages(tokenizer)
             self.tokenizer = tokenizer
             sources, targets = self._tokens(self.all_examples(), verbose=False)
-            self.count_truncated(list(map(len, sources)), self._limit, "sources")
-            self.count_truncated(list(map(len, targets)), self._limit, "targets")
+            self.count_truncated(list(map(len, sources)), "sources")
+            self.count_truncated(list(map(len, targets)), "targets")
 
     def _set_languages(self, tokenizer: Any) -> None:
         is_multilingual = hasattr(tokenizer, "set_tgt_lang_special_tokens")
@@ -91,14 +91,11 @@ class _Pairs(Rows):
         return encoded["input_ids"], encoded["labels"]
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        sources, targets = self._tokens(samples, **truncation(self._limit))
+        sources, targets = self._tokens(samples, **truncation(self.limit))
         start = getattr(self._config, "decoder_start_token_id", None)  # mBART has none, and starts from the last token
         shifted = [[target[-1] if start is None else start, *target[:-1]] for target in targets]
         decoder = token_batch(shifted, self.tokenizer, "decoder_")
         return token_batch(sources, self.tokenizer) | decoder | {"labels": padded(targets, IGNORED)}
 
-    def collate_for_scoring(self, samples: list[Any]) -> dict[str, Tensor]:
-        return self.collate(samples) | (references(target for _, target in samples) if self.version > 1 else {})
-
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"window": self._limit}
+        return super().protocol() | {"window": self.limit}

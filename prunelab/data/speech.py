@@ -14,7 +14,7 @@ from prunelab.core.errors import InputError, first_line, required
 from prunelab.data.columns import find_column, has_column
 from prunelab.data.contents import SplitData, config_of, tokenizer_of
 from prunelab.data.readers import numbered, text_in
-from prunelab.data.rows import Located, Rows, padded, references, token_batch
+from prunelab.data.rows import Located, Rows, padded, token_batch
 from prunelab.data.windows import IGNORED
 
 _MULTILINGUAL_VOCABULARY = 51865
@@ -44,6 +44,8 @@ class SpeechData(SplitData):
 
 
 class _Recordings(Rows):
+    has_references = True
+
     def __init__(self, data: SpeechData) -> None:
         self._wanted = {key: [getattr(data, key)] if getattr(data, key) else usual for key, usual in _USUAL.items()}
         super().__init__(data, self._wanted["audio_column"], "audio_column")
@@ -119,6 +121,3 @@ class _Recordings(Rows):
         labels = padded(([IGNORED] * given + text[1 + given :] for text in texts), IGNORED)
         decoder = token_batch([text[:-1] for text in texts], self.tokenizer, "decoder_")
         return {"input_features": features["input_features"].to(self._dtype), **decoder, "labels": labels}
-
-    def collate_for_scoring(self, samples: list[Any]) -> dict[str, Tensor]:
-        return self.collate(samples) | (references(text for _, text in samples) if self.version > 1 else {})

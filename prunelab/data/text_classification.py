@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import note
 from prunelab.data.columns import find_column, has_column
-from prunelab.data.contents import SplitData, longest_example, tokenizer_of
+from prunelab.data.contents import SplitData
 from prunelab.data.examples import Examples
 from prunelab.data.hub import Name
 from prunelab.data.labelled import Labelled
@@ -61,7 +61,6 @@ class _Texts(Labelled):
     def __init__(self, data: TextClassificationData) -> None:
         super().__init__(data, data.label_column)
         self.text_column, self.pair_column = data.text_column, data.pair_column
-        self._length = self._limit = data.sequence_length
         self.tokenizer: Any = None
 
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
@@ -126,7 +125,7 @@ class _Texts(Labelled):
         return [find_column(column, present, where, key) for key, column in columns.items() if column]
 
     def adapt_to(self, model: nn.Module) -> None:
-        tokenizer, self._limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        tokenizer = self.tokenizer_for(model)
         if tokenizer is self.tokenizer:
             return
         if tokenizer.pad_token is None:
@@ -137,16 +136,16 @@ class _Texts(Labelled):
         for start in range(0, len(texts), _TOKENISED_AT_ONCE):
             columns = map(list, zip(*texts[start : start + _TOKENISED_AT_ONCE], strict=True))
             lengths += map(len, tokenizer(*columns, verbose=False)["input_ids"])
-        self.count_truncated(lengths, self._limit, "examples")
+        self.count_truncated(lengths, "examples")
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
         texts, labels = zip(*samples, strict=True)
         columns = map(list, zip(*texts, strict=True))
-        batch = self.tokenizer(*columns, padding=True, **truncation(self._limit), return_tensors="pt")
+        batch = self.tokenizer(*columns, padding=True, **truncation(self.limit), return_tensors="pt")
         return {**batch, "labels": torch.tensor(labels)}
 
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"window": self._limit, "tokenizer": self.tokenizer.name_or_path}
+        return super().protocol() | {"window": self.limit, "tokenizer": self.tokenizer.name_or_path}
 
 
 def _fingerprint(cells: tuple[str, ...]) -> bytes:

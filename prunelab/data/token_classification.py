@@ -15,7 +15,7 @@ from prunelab.core.notes import note
 from prunelab.data.classes import class_names, class_numbers, label_name
 from prunelab.data.columns import find_column, has_column
 from prunelab.data.conll import read_conll
-from prunelab.data.contents import SplitData, fit_head, longest_example, needs_labels, tokenizer_of
+from prunelab.data.contents import SplitData, fit_head, needs_labels
 from prunelab.data.decoding import file_kind
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.readers import numbered, reading
@@ -54,7 +54,6 @@ class _Sentences(Rows):
 
     def __init__(self, data: TokenClassificationData) -> None:
         super().__init__(data, [data.text_column], "text_column")
-        self._length = self._limit = data.sequence_length
         self._words, self._named_tags = data.text_column, data.label_column
         self._tags = [data.label_column] if data.label_column else _USUAL_TAG_COLUMNS
         self._classes: dict[str, int] = {}
@@ -108,13 +107,13 @@ class _Sentences(Rows):
                     f"{nearest(tag, known)}. For a new head on the data's own tags, set model.labels to []."
                 )
             self._classes[tag] = number or 0
-        tokenizer, self._limit = tokenizer_of(model, self._length), longest_example(model, self._length)
+        tokenizer = self.tokenizer_for(model)
         if tokenizer is not self.tokenizer:
             if tokenizer.pad_token is None:
                 raise InputError("The tokenizer has no padding token, so texts can't be batched. Set one, and save it.")
             self.tokenizer = tokenizer
             lengths = list(map(len, self._encoded(examples, verbose=False)["input_ids"]))
-            self.count_truncated(lengths, self._limit, "sentences")
+            self.count_truncated(lengths, "sentences")
 
     def _encoded(self, samples: list[Any], **options: Any) -> Any:
         """A word that gives no token, such as a zero-width space, would lose its tag. It is read as unknown."""
@@ -128,7 +127,7 @@ class _Sentences(Rows):
         return tokenizer(sentences, is_split_into_words=True, **options)
 
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        options = {"padding": True, "padding_side": "right", **truncation(self._limit)}
+        options = {"padding": True, "padding_side": "right", **truncation(self.limit)}
         batch, labels = self._encoded(samples, **options, return_tensors="pt"), []
         for row, (_, tags) in enumerate(samples):  # a word's tag goes to its first token
             words = batch.word_ids(row)
@@ -137,7 +136,7 @@ class _Sentences(Rows):
         return {**batch, "labels": padded(labels, IGNORED)}
 
     def protocol(self) -> RunProtocol:
-        return super().protocol() | {"window": self._limit}
+        return super().protocol() | {"window": self.limit}
 
 
 def _tag_name(tag: str | int) -> str:

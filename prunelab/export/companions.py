@@ -21,16 +21,10 @@ from prunelab.export.source import Source
 from prunelab.models.pretrained import read_config
 
 _FOLDERS = ("[0-9]_[A-Z]*", "*tokenizer*", "*processor*", "*chat_templates")  # the first are sentence-transformers'
-_TOKENIZER: tuple[str, ...] = (
-    "tokenizer*.json",
-    "tokenizer.model*",
-    "*_tokens*.json",
-    "merges.txt",
-    "*.model",
-    "*.spm",
-    "*chat_template*",
+_TOKENIZER = (
+    *("tokenizer*.json", "tokenizer.model*", "*_tokens*.json", "*chat_template*"),
+    *("vocab*.json", "vocab.txt", "vocab.bpe", "merges.txt", "*.model", "*.spm"),
 )
-_TOKENIZER += ("vocab*.json", "vocab.txt", "vocab.bpe")
 _DENSE_WEIGHTS = re.compile(
     r"(model|weights|consolidated|packed|checkpoint|^ema).*\.(safetensors|bin|pth?|h5|msgpack|ot|npz)(\.index.*\.json)?$"
     r"|\.(gguf|onnx|onnx_data|tflite|ckpt|nemo|mlmodel)$"

@@ -104,8 +104,8 @@ class Source:
 
     def add_unused_to(self, export: Path) -> None:
         """transformers can't be given them, since it would rename some."""
-        last, extra = weight_files(str(export), None)[-1], {key: _whole(self.tensors[key]) for key in self.unused}
-        extra = {key: tensor.clone() for key, tensor in extra.items()}  # a pickle's may share their memory
+        last = weight_files(str(export), None)[-1]
+        extra = {key: _whole(self.tensors[key]).clone() for key in self.unused}  # a pickle's may share their memory
         save_file(mapped_tensors(last) | extra, rewritten := last.with_suffix(".more"), {"format": "pt"})
         rewritten.replace(last)
         index_file = export / SAFE_WEIGHTS_INDEX_NAME
@@ -156,11 +156,10 @@ def main_dtype(tensors: Stored) -> torch.dtype:
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
-def export_dtypes(network: nn.Module, dtype: torch.dtype | None) -> dict[Tensor, torch.dtype]:
+def export_dtypes(network: nn.Module, dtype: torch.dtype | None, source: Source | None) -> dict[Tensor, torch.dtype]:
     """For each float tensor, `dtype`, unless the model stores that tensor more precisely than its others."""
     floats = {tensor for tensor in network.state_dict(keep_vars=True).values() if tensor.is_floating_point()}
     dtypes = {tensor: dtype or tensor.dtype for tensor in floats}
-    source = Source.of(network)
     if dtype is None or source is None:
         return dtypes
     own, usual = source.model.state_dict(keep_vars=True), main_dtype(source.tensors)

@@ -50,7 +50,8 @@ class Provenance:
 def round_weights(network: nn.Module, dtype: torch.dtype) -> bool:
     """Round to the values that `dtype` can hold, keeping the tensors' own dtype. True if any changed."""
     changed = False
-    others = [(tensor.detach(), own) for tensor, own in export_dtypes(network, dtype).items() if own != tensor.dtype]
+    dtypes = export_dtypes(network, dtype, Source.of(network))
+    others = [(tensor.detach(), own) for tensor, own in dtypes.items() if own != tensor.dtype]
     for tensor, dtype in others:
         for part in tensor.view(-1).split(VALUES_AT_ONCE) if tensor.is_contiguous() else [tensor]:
             if not torch.equal(rounded := part.to(dtype).to(part.dtype), part):
@@ -73,7 +74,8 @@ def write_export(
 ) -> None:
     """Export a network whose weights `dtype` can hold. `sample` is a batch to compare the outputs on."""
     base, store = base_of(network), store or WeightStore(network, device_of(network))
-    source, dtypes = Source.of(network), export_dtypes(network, dtype)
+    source = Source.of(network)
+    dtypes = export_dtypes(network, dtype, source)
     if source and not source.keeps_unused:
         source.drop_draft_layers()
         if unfit := [key for key in source.unused if key.endswith("weight")]:

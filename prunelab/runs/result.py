@@ -108,6 +108,11 @@ class RunResult:
         write_json(path, content | unknown, self.is_private)
 
     @property
+    def starts_pruned(self) -> bool:
+        """Whether an earlier run has pruned the model that this one begins with."""
+        return bool(self.origin and self.origin.get("inherited"))
+
+    @property
     def is_private(self) -> bool:
         """Its figures come from private data, and have had no noise."""
         return "model.privacy" in self.identity

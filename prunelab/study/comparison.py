@@ -183,7 +183,7 @@ def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None)
     rows = [
         Row(
             _row_settings(
-                each, keys, dense=not any(result.sparsity["achieved"] or _goes_on(result) for result in group)
+                each, keys, dense=not any(result.sparsity["achieved"] or result.starts_pruned for result in group)
             ),
             len(group),
             fmean(result.sparsity[share] for result in group),
@@ -210,13 +210,8 @@ def _common_share(results: Sequence[RunResult]) -> tuple[Literal["achieved", "mo
     """Half of some layers isn't half of others, so then sparsity is counted over all parameters."""
     units = {result.sparsity["unit"] for result in results}
     totals = {(r.identity.get("model.network"), sum(layer.size for layer in r.layers)) for r in results}
-    alike = len(units) == 1 and len(totals) == len(dict(totals)) and not any(map(_goes_on, results))
+    alike = len(units) == 1 and len(totals) == len(dict(totals)) and not any(r.starts_pruned for r in results)
     return ("achieved", units.pop()) if alike else ("model", "parameters")
-
-
-def _goes_on(result: RunResult) -> bool:
-    """From a model that an earlier run has pruned."""
-    return bool(result.origin and result.origin.get("inherited"))
 
 
 def _trainings(result: RunResult) -> list[RunResult]:

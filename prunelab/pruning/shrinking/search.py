@@ -58,7 +58,8 @@ class UnitSearch(TransformerShrinker):
         for name in (name for name in KINDS if name in (goal.units or KINDS)):
             try:
                 kind = KINDS[name](Transformer(network))
-                self.proof = Proof(network, batch, check_plan)
+                if not hasattr(self, "proof"):  # it runs the model, and one serves every kind
+                    self.proof = Proof(network, batch, check_plan)
                 self.proof.check(kind, kind.trial_size())
                 kinds.append(kind)
             except UnavailableError as error:

@@ -27,7 +27,7 @@ def typical_batch(trainer: Trainer, module: PrunableModule, data: Any, loader: A
     contents = contents_of(data)
     batch = None
     if contents is None or not (contents.only_tokens and contents.window):
-        with isolate_rng():
+        with isolate_rng():  # making the loader tokenises the data, which may settle `window`
             batch = next(iter(transferred(trainer, module, data, loader())), None)
     if contents and contents.only_tokens and contents.window:
         return {"input_ids": torch.zeros(data.batch_size, contents.window, dtype=torch.long)}
