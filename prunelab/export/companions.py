@@ -75,8 +75,8 @@ def _holds_secret(file: Path) -> bool:
     if "config" not in file.name or file.name in ("config.json", "tokenizer_config.json"):
         return False
     try:
-        settings = yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError:
+        settings = (json.loads if file.suffix == ".json" else yaml.safe_load)(file.read_bytes())
+    except (ValueError, yaml.YAMLError):
         return False
     return bool(redacted(settings) != settings)
 

@@ -121,7 +121,7 @@ def test_the_users_own_files_stay_out(fit, source):
     own = ["2024_patients/notes.csv", "1_raw/a.txt", "vocab_private.csv", "tokenizer_corpus.txt", "train_config.json"]
     for name in own:
         (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text('{"api_key": "mine"}')
+        (source / name).write_text('{\n\t"api_key": "mine"\n}')
     fit(f"--model.network={source}", "--trainer.max_steps=0")
     assert [name for name in own if Path("out/model", name).exists()] == []
 
