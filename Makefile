@@ -14,10 +14,10 @@ run: setup
 	$(BIN)/prunelab fit --config configs/quickstart.yaml
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 -m 'not slow and not gpu'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not gpu'
 
 test-all: setup
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: setup
 	@$(BIN)/python -c 'import sys, torch; torch.accelerator.is_available() or sys.exit("torch finds no GPU.")'
