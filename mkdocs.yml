@@ -30,11 +30,10 @@ nav:
       - Tutorial: docs/tutorial.md
       - Choosing: docs/choosing.md
   - Guides:
-      - Ship a faster model: docs/shipping.md
-      - Run a pruned model faster: docs/runtime.md
-      - Prune a model larger than memory: docs/large-models.md
+      - Combine stages: docs/stages.md
+      - Work within your memory: docs/large-models.md
       - Reproduce a paper's table: docs/reproducing.md
-      - Write a method: docs/extending.md
+      - Write a stage or a method: docs/extending.md
       - Work from Python: docs/python.md
   - Reference:
       - docs/config.md
@@ -42,12 +41,10 @@ nav:
       - docs/shrinking.md
       - docs/families.md
       - docs/fine-tuning.md
-      - docs/tasks.md
       - docs/data.md
       - docs/runs.md
       - docs/formats.md
       - docs/sweeps.md
-      - docs/resources.md
       - docs/distributed.md
       - docs/api.md
       - CHANGELOG.md

@@ -2,8 +2,5 @@
 
 import lazy_loader
 
-from prunelab.compat.moved_modules import keep_importable
-
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-keep_importable()

@@ -38,7 +38,6 @@ from .finetune.rates import (
 )
 from .models.reference import CifarResNet as CifarResNet, LeNet as LeNet, ResidualCNN as ResidualCNN
 from .models.targets import Target as Target
-from .one_shot import prune as prune
 from .pruning.allocations.base import Allocation as Allocation, Survey as Survey
 from .pruning.allocations.by_score import OWL as OWL, Global as Global, Sensitivity as Sensitivity
 from .pruning.allocations.by_shape import ERK as ERK, PerLayer as PerLayer, Uniform as Uniform
@@ -48,6 +47,7 @@ from .pruning.calibration.statistics import (
     InputSum as InputSum,
     Statistic as Statistic,
 )
+from .pruning.keep_zeros import keep_zeros as keep_zeros
 from .pruning.learning.options import Learning as Learning
 from .pruning.masks import Masks as Masks
 from .pruning.methods.admm import ADMM as ADMM
@@ -57,12 +57,22 @@ from .pruning.methods.scored import Magnitude as Magnitude, Minitron as Minitron
 from .pruning.methods.snip import SNIP as SNIP
 from .pruning.methods.sparsegpt import SparseGPT as SparseGPT
 from .pruning.methods.synflow import SynFlow as SynFlow
-from .pruning.patterns import Group as Group, Quota as Quota
+from .pruning.patterns.quota import Quota as Quota
+from .pruning.patterns.shapes import Group as Group
 from .pruning.policies.base import MaskPolicy as MaskPolicy
 from .pruning.reconstruction import Reconstruction as Reconstruction
-from .pruning.report import PruningReport as PruningReport
+from .pruning.report import PruningReport as PruningReport, StageReport as StageReport
 from .pruning.session import PruningSession as PruningSession
 from .pruning.shrinking.goal import Shrinking as Shrinking
+from .stages.base import Plan as Plan, Stage as Stage
+from .stages.context import Context as Context
+from .stages.learn import Learn as Learn
+from .stages.memory import Memory as Memory
+from .stages.one_shot import prune as prune
+from .stages.prune import Prune as Prune
+from .stages.quantize import Quantize as Quantize
+from .stages.shrink import Shrink as Shrink
+from .stages.train import Train as Train
 from .training.module import PrunableModule as PrunableModule
 
 __version__: str

@@ -102,7 +102,7 @@ def command(capsys):
 def fit(config, command):
     def run(*flags, name="out", expect=0):
         outcome = command("fit", "--config", config, f"--output_dir={name}", *flags)
-        assert outcome.status == expect, outcome.err
+        assert expect in (None, outcome.status), outcome.err
         outcome.folder = config.parent / name
         return outcome
 

@@ -75,6 +75,7 @@ def test_each_config_parses_and_builds(path):
     cli = PrunelabCLI("fit", "", ["--model.network=any", f"--config={path}", *flags])
     set_elsewhere = path.stem in (
         "best",
+        "compress",
         "gradual",
         "incremental",
         "learned",
@@ -83,7 +84,7 @@ def test_each_config_parses_and_builds(path):
         "protocol",
         "sparse_training",
     )
-    assert cli.build("pruning").target_sparsity in (
+    assert (cli.build("pruning").sparsity or 0) in (
         (0,) if set_elsewhere else (0.9,) if path.stem == "cifar10" else (0.4, 0.5)
     )
     assert cli.build("data").batch_size

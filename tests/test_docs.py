@@ -58,7 +58,9 @@ def stand_ins(config, byte_tokenizer):
         write_idx(Path("mnist"), split, random.integers(256, size=(40, 8, 8), dtype=np.uint8), np.arange(40) % 10)
 
 
-@pytest.mark.parametrize(("page", "last_name"), [("python.md", "lottery"), ("extending.md", "t5")])
+@pytest.mark.parametrize(
+    ("page", "last_name"), [("python.md", "lottery"), ("extending.md", "t5"), ("stages.md", "report")]
+)
 def test_the_python_examples_run_and_their_assertions_hold(page, last_name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
@@ -80,9 +82,7 @@ def test_the_manuals_policy_is_short_and_alternates_when_a_config_names_it(fit, 
     assert sparsity_of(run.weights) == 0.5
 
 
-@pytest.mark.parametrize(
-    "page", ["config.md", "pruning.md", "fine-tuning.md", "resources.md", "runs.md", "large-models.md"]
-)
+@pytest.mark.parametrize("page", ["config.md", "pruning.md", "fine-tuning.md", "runs.md", "large-models.md"])
 @pytest.mark.slow
 def test_the_commands_run(page, fit, succeed, model_folder):
     """A folder stands in for the hub's model, and windows are shortened to its context."""
@@ -99,7 +99,7 @@ def test_the_commands_run(page, fit, succeed, model_folder):
 
 @pytest.mark.slow
 def test_the_shrinking_commands_run(succeed, stand_ins):
-    search, neurons, dense, channels = commands("shrinking.md")
+    search, neurons, dense, channels = commands("shrinking.md")[:4]
     succeed(*search, "--data.sequence_length=16", "--trainer.logger=false", "--output_dir=runs/search")
     assert load("runs/search").num_parameters() <= 0.75 * load(SMOLLM2).num_parameters()
     succeed(*neurons, "--data.sequence_length=16", "--trainer.logger=false", "--output_dir=runs/neurons")
@@ -116,7 +116,7 @@ def test_the_format_commands_run(fit, succeed, stand_ins):
     cnn = ["--config=configs/channels.yaml", "--data.train=mnist", "--trainer.logger=false"]
     succeed("fit", *cnn, "--output_dir=runs/a")
     shutil.copytree("runs/a", "runs/b")
-    _, inspected, *timed = (succeed(*args) for args in commands("formats.md"))
+    _, inspected, *timed = (succeed(*args) for args in commands("formats.md")[:4])
     assert {"model.gguf", "packed"} <= {path.name for path in Path("runs/example").iterdir()}
     assert "50.00%" in inspected
     assert ["as fast" in output for output in timed] == [True, True]
@@ -125,11 +125,11 @@ def test_the_format_commands_run(fit, succeed, stand_ins):
 @pytest.mark.slow
 def test_the_runtime_commands_run(succeed, stand_ins):
     Path("my-run.yaml").write_text(Path("run.yaml").read_text())
-    fit, generate, bench = commands("runtime.md")
+    fit, generate, bench = commands("formats.md")[4:]
     succeed(*fit, f"--model.network={SMOLLM2}")
     assert succeed(*generate).strip()
     assert "Tokens/s" in succeed(*bench)
-    exec(examples("runtime.md", "python")[0], names := {"prunelab": prunelab})
+    exec(examples("formats.md", "python")[0], names := {"prunelab": prunelab})
     assert "PackedLinear" in repr(names["model"])
 
 
@@ -161,7 +161,7 @@ def test_the_tutorial_runs(succeed, stand_ins, byte_tokenizer):
 @pytest.mark.slow
 def test_the_shipping_guide_runs(succeed, stand_ins):
     shutil.copy("test.txt", "held_out.txt")
-    for name, *args in commands("shipping.md"):
+    for name, *args in commands("shrinking.md")[4:]:
         short = ["--data.sequence_length=16", "--trainer.logger=false"] * (name in ("fit", "estimate", "test"))
         succeed(name, *(arg.replace("=2000", "=2") for arg in args), *short)
     assert load("runs/final/model.gguf").config.intermediate_size < load("runs/sizes/20").config.intermediate_size
@@ -201,7 +201,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_budget_example_runs(fit):
-    Path("example.yaml").write_text(examples("resources.md", "yaml")[0])
+    Path("example.yaml").write_text(examples("large-models.md", "yaml")[0])
     assert fit("--config=example.yaml").result["budget"]["micro_batch"] == 2
 
 
@@ -222,3 +222,14 @@ def test_the_readmes_python_runs(config, model_folder):
 def test_the_sweep_example_is_a_sweep():
     sweep = read_sweep(parse_yaml(examples("sweeps.md", "yaml")[0], "The example"), None)
     assert (sweep.trials, sweep.seeds, sweep.halving) == (20, [0, 1, 2], (1, 3))
+
+
+@pytest.mark.slow
+def test_the_stage_recipes_run(fit, succeed, stand_ins, byte_tokenizer):
+    tiny_lm("llama", hidden_size=32, intermediate_size=512, vocab_size=320).save_pretrained(SMOLLM2)
+    (compress,) = commands("stages.md")
+    succeed(*compress, "--data.sequence_length=16", "--trainer.logger=false", "--stages.1.max_steps=2")
+    for number, recipe in enumerate(examples("stages.md", "yaml")):
+        Path("recipe.yaml").write_text(recipe.replace("200", "2").replace("epochs", "steps"))
+        result = fit("--config=recipe.yaml", f"--model.network={SMOLLM2}", name=f"recipe-{number}").result
+        assert len(result["stages"]) == recipe.count("class_path")

@@ -64,6 +64,7 @@ def runs(data: Path, output: Path) -> dict[str, tuple[str, list[str]]]:
         "learned": ("perplexity", [*one_shot, "--pruning.learn.tokens=8000"]),
         "shrink": ("perplexity", [*text, *FEW_STEPS]),
         "smaller": ("perplexity", text),
+        "compress": ("perplexity", text),
         **{f"finetune/{name}": ("perplexity", tuning) for name in methods},
         "finetune/lora": ("perplexity", [*tuning, *lora]),
         "finetune/private": ("perplexity", [*tuning, f"--data.calibration={web}"]),

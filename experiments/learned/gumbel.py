@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from experiments.wikitext import load_model
 from prunelab.compat.overrides import overridden
-from prunelab.pruning.learning import course
+from prunelab.pruning.learning import distilling
 from prunelab.pruning.learning.student import Student
 
 CANDIDATES = functional.one_hot(torch.tensor(list(combinations(range(4), 2)))).sum(1).float()
@@ -29,12 +29,12 @@ class GumbelStudent(Student):
             chosen = self._groups(weight, self.keep[weight]).float() @ CANDIDATES.T == 2
             logits = PRIOR * chosen
             self.choices[weight] = logits, torch.optim.Adam([logits], eps=1e-20, fused=True)
-        self.pace = 1e-3
+        self.rate_share = 1e-3
 
     def publish(self):
         super().publish()
         for weight, (logits, _) in self.choices.items():
-            self.shares[weight] = functional.gumbel_softmax(logits / self.pace)
+            self.shares[weight] = functional.gumbel_softmax(logits / self.rate_share)
             weight.detach().copy_(self.latent[weight] * self._mask(weight, self.shares[weight]))
 
     @contextmanager
@@ -54,7 +54,7 @@ class GumbelStudent(Student):
             (logits, optimizer), shares = self.choices[weight], self.shares[weight]
             slopes = self._groups(weight, weight.grad * self.latent[weight]) @ CANDIDATES.T
             logits.grad = shares * (slopes - (shares * slopes).sum(1, keepdim=True))
-            optimizer.param_groups[0]["lr"] = LOGIT_RATE * self.pace
+            optimizer.param_groups[0]["lr"] = LOGIT_RATE * self.rate_share
             optimizer.step()
             weight.grad *= self._mask(weight, shares)
         super()._update(weight)
@@ -70,5 +70,8 @@ class GumbelStudent(Student):
 @contextmanager
 def gumbel_choice():
     """The logits aren't saved, so a run that is killed starts its learning again."""
-    with overridden("Student", [(course, GumbelStudent)]), overridden("SECONDS_BETWEEN_SAVES", [(course, math.inf)]):
+    with (
+        overridden("Student", [(distilling, GumbelStudent)]),
+        overridden("SECONDS_BETWEEN_SAVES", [(distilling, math.inf)]),
+    ):
         yield

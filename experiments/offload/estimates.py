@@ -8,7 +8,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from experiments.runner import print_header, print_row
 from prunelab import ADMM, Full, Sensitivity, SparseGPT, Wanda
-from prunelab.pruning.settings import PruningOptions, Settings
+from prunelab.pruning.settings import PruningOptions
+from prunelab.stages.base import Sections
+from prunelab.stages.stage_list import StageList
 from prunelab.training.budget.estimate import Workload
 
 PROCESS = 700_000_000  # Python and the libraries, as measured on a CPU
@@ -27,8 +29,9 @@ def main() -> None:
     for (model, config), (recipe, options) in product(MODELS.items(), RECIPES.items()):
         with torch.device("meta"):
             network = LlamaForCausalLM(config).half()
-        window, settings = torch.zeros(1, 2048, dtype=torch.long), Settings(PruningOptions(sparsity=0.5, **options))
-        estimate = Workload(network, Full(), torch.optim.AdamW, window, window.device, PROCESS, settings).estimate(None)
+        window = torch.zeros(1, 2048, dtype=torch.long)
+        stages = StageList(Sections(PruningOptions(sparsity=0.5, **options)), None)
+        estimate = Workload(network, Full(), torch.optim.AdamW, window, window.device, PROCESS, stages).estimate(None)
         cpu, disk = (replace(estimate, offload=offload) for offload in ("cpu", "disk"))
         sizes = (disk.on_device, cpu.beside_a_device, disk.beside_a_device, disk.scratch + disk.run_folder)
         print_row(model, recipe, *(f"{size / 1e9:.1f}" for size in sizes))

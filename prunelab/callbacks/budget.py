@@ -12,9 +12,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from rich.filesize import decimal
 from torch.optim import Optimizer
 
-from prunelab.callbacks.base import PipelineCallback, pipeline, result_of, run_folder
-from prunelab.callbacks.evaluation import EvaluationCallback
-from prunelab.callbacks.pruning import PruningCallback, prunes_later
+from prunelab.callbacks.base import TrainingCallback, own_callbacks, result_of, run_folder
+from prunelab.callbacks.masks import MaskCallback
 from prunelab.compat.lightning import (
     between_optimizer_steps,
     callbacks_of,
@@ -48,7 +47,7 @@ _LEAST_PROCESS = 500_000_000
 
 
 @dataclass(eq=False)
-class BudgetCallback(PipelineCallback):
+class BudgetCallback(TrainingCallback):
     """Fit training into a memory budget, and pause it on a low battery or a hot machine.
 
     Args:
@@ -117,7 +116,10 @@ class BudgetCallback(PipelineCallback):
             self._recompute_every = step.recompute_every
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == TrainerFn.FITTING and not find_callback(trainer, PruningCallback):  # which would ask
+        if stage != TrainerFn.FITTING:
+            return
+        self.restrain_process()
+        if not find_callback(trainer, MaskCallback):  # which would ask
             privacy = pl_module.recipe.privacy if isinstance(pl_module, PrunableModule) else None
             self.check_settings(trainer, None, privacy)
             self.check_run(trainer)
@@ -139,8 +141,8 @@ class BudgetCallback(PipelineCallback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         due = self._asked_to_pause or time.monotonic() - self._read_at >= self.poll_seconds
         if due and between_optimizer_steps(trainer):
-            for pruning in callbacks_of(trainer, PruningCallback):
-                pruning.advance(trainer)  # before a pause saves the step
+            for masking in callbacks_of(trainer, MaskCallback):
+                masking.advance(trainer)  # before a pause saves the step
             self._watch(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -169,6 +171,8 @@ class BudgetCallback(PipelineCallback):
             raise InputError("budget works on one device. Leave it out, or set trainer.devices=1.")
         if self.adapt and privacy is not None:
             raise InputError("budget.adapt changes the batch size, and so model.privacy's epsilon. Remove one.")
+
+    def restrain_process(self) -> None:
         if self.background:
             sensors.lower_priority()
         if self._memory:
@@ -231,7 +235,7 @@ class BudgetCallback(PipelineCallback):
         with timing(result_of(trainer).seconds, "paused"):
             time.sleep(self.poll_seconds)
             while self._reason_to_pause(trainer):
-                for callback in pipeline(trainer):
+                for callback in own_callbacks(trainer):
                     callback.on_pause(trainer)
                 time.sleep(self.poll_seconds)
         say("Resuming training.")
@@ -239,7 +243,7 @@ class BudgetCallback(PipelineCallback):
 
 
 def workload_of(trainer: Trainer, module: PrunableModule, batch: Any, process: int) -> Workload:
-    pruning, evaluation = find_callback(trainer, PruningCallback), find_callback(trainer, EvaluationCallback)
+    masking = find_callback(trainer, MaskCallback)
     return Workload(
         empty_copy(module.network, dtype=_CAST[trainer.precision]) if trainer.precision in _CAST else module.network,
         module.finetune,
@@ -247,11 +251,11 @@ def workload_of(trainer: Trainer, module: PrunableModule, batch: Any, process: i
         batch,
         trainer.strategy.root_device,
         process,
-        pruning=pruning.settings if pruning else None,
+        stages=masking.stage_list if masking else None,
         distillation=module.recipe.distillation,
-        keeps_dense=bool(evaluation and evaluation.kl_divergence),
+        keeps_dense=module.keeps_dense,
         private=module.recipe.privacy is not None,
-        prunes_in_training=prunes_later(trainer),
+        in_training=masking.stage_list.steered if masking and masking.policies else None,
         shards=trainer.world_size if isinstance(trainer.strategy, ModelParallelStrategy) else 1,
-        frozen_dtype=module.source_dtype if pruning and not pruning.policies else None,
+        frozen_dtype=module.source_dtype if masking and not masking.policies else None,
     )

@@ -6,14 +6,14 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from prunelab.callbacks.base import PipelineCallback, run_folder
+from prunelab.callbacks.base import TrainingCallback, run_folder
 from prunelab.compat.lightning import set_ddp_bucket
 from prunelab.core.errors import InputError, check_at_least
 from prunelab.finetune.base import Finetune
 from prunelab.finetune.privacy import Privacy
 
 
-class CompressionCallback(PipelineCallback):
+class CompressionCallback(TrainingCallback):
     """Send less between processes.
 
     Args:

@@ -4,17 +4,16 @@ from copy import deepcopy
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from lightning.pytorch.trainer.states import TrainerFn
 
-from prunelab.callbacks.base import PolicyCallback, result_of
+from prunelab.callbacks.base import result_of
+from prunelab.callbacks.masks import PolicyCallback
 from prunelab.core.errors import InputError, check_unchanged, plain_fields
 from prunelab.core.files import check_version
 from prunelab.core.notes import note
 from prunelab.finetune.base import Finetune
 from prunelab.finetune.privacy import Privacy
-from prunelab.pruning.patterns.shapes import NOfM
 from prunelab.pruning.policies.lottery import Lottery
-from prunelab.pruning.settings import Settings
 from prunelab.training.early_stop import EarlyStopPoint, copy_of_weights
 from prunelab.training.logging import log_figures
 from prunelab.training.module import PrunableModule
@@ -46,20 +45,16 @@ class LotteryCallback(Lottery, PolicyCallback):
             )
         if trainer.world_size > 1:
             raise InputError("lottery runs on one device. Set trainer.devices=1, and run seeds side by side.")
-        trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = self.total_steps, -1
 
-    def settings_for(self, trainer: Trainer, settings: Settings, network: nn.Module | None) -> Settings:
-        if isinstance(settings.pattern, NOfM):
-            raise InputError(f"pruning.pattern is {settings.pattern}, which can't go on in rounds. Leave it out.")
-        if settings.has_sparsity:
-            raise InputError("pruning.sparsity is set, but lottery.rounds and lottery.rate decide it. Leave it out.")
-        settings.has_sparsity = True
-        return settings if network is None else self.applied_to(settings, network)
-
-    def on_run_start(self, trainer: Trainer) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage != TrainerFn.FITTING:
+            return
+        self.check_settings(trainer, None, None)
         self._trainer = trainer
-        if isinstance(module := trainer.lightning_module, PrunableModule):
-            module.recipe.cycle = self.round_steps
+        trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = self.total_steps, -1
+        if isinstance(pl_module, PrunableModule):
+            pl_module.recipe.cycle = self.round_steps
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop.find_data(trainer)

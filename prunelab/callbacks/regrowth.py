@@ -2,8 +2,7 @@
 
 from lightning.pytorch import Trainer
 
-from prunelab.callbacks.base import PolicyCallback
-from prunelab.callbacks.pruning import pruning_of
+from prunelab.callbacks.masks import PolicyCallback, masking_of
 from prunelab.core.errors import InputError
 from prunelab.pruning.policies.regrowth import Regrowth
 
@@ -14,6 +13,8 @@ class RegrowthCallback(Regrowth, PolicyCallback):
     def check_run(self, trainer: Trainer) -> None:
         if self.last_step is None:
             raise InputError("How many steps there will be isn't known. Set regrowth.end_step or trainer.max_steps.")
-        session = pruning_of(trainer).session
-        if not session.target_sparsity and all(target.values().all() for target in session.targets):
+        masking = masking_of(trainer)
+        settings = masking.policy_settings
+        targets = masking.runner.context.scopes[settings.selection].targets
+        if not settings.sparsity and all(target.values().all() for target in targets):
             raise InputError("pruning.sparsity is 0 and the network is dense, so there is nothing to regrow. Raise it.")

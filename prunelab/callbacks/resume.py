@@ -29,6 +29,9 @@ class ExactResumeCallback(Callback):
         self._batches_done = 0
         self._epoch_ended = False
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._seed = torch.initial_seed()  # each of a run's trainings has its own
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch_ended:
             begin_epoch(trainer, self._epoch + 1)

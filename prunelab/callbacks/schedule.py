@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 
-from prunelab.callbacks.base import PolicyCallback, run_folder
-from prunelab.callbacks.pruning import pruning_of
+from prunelab.callbacks.base import run_folder
+from prunelab.callbacks.masks import MaskCallback, PolicyCallback, masking_of
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.pruning.policies.gradual import Gradual
@@ -16,8 +16,12 @@ from prunelab.pruning.session import PruningSession
 class GradualScheduleCallback(Gradual, PolicyCallback):
     """Tell the Trainer's PruningCallback when to prune, and how far."""
 
-    _session: PruningSession | None = None
+    _masking: MaskCallback | None = None
     _best_before_the_end: Sequence[tuple[str, int]] = ()
+
+    @property
+    def _session(self) -> PruningSession | None:
+        return self._masking.session if self._masking else None
 
     def enable(self) -> None:
         """Go on pruning, catching up with the schedule after the next batch."""
@@ -58,8 +62,8 @@ class GradualScheduleCallback(Gradual, PolicyCallback):
         if not self.is_settled:
             raise InputError("The schedule is in shares of the run, whose length isn't known. Set trainer.max_steps.")
 
-    def on_run_start(self, trainer: Trainer) -> None:
-        self._session, self._best_before_the_end = pruning_of(trainer).session, []
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._masking, self._best_before_the_end = masking_of(trainer), []
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.is_complete and not self.enabled:
@@ -69,13 +73,14 @@ class GradualScheduleCallback(Gradual, PolicyCallback):
                 f"Training stopped at step {trainer.global_step}, before the schedule's end, "
                 "so the model was pruned to the final sparsity at once"
             )
-            with (pruning := pruning_of(trainer)).changing_masks(trainer):
-                pruning.session.prune(pruning.target_sparsity)
+            masking = masking_of(trainer)
+            with masking.changing_masks(trainer):
+                masking.session.prune(masking.session.target_sparsity)
 
     def on_target_reached(self, trainer: Trainer) -> None:
         self._best_before_the_end = _best_checkpoints(trainer)
 
-    def on_training_end(self, trainer: Trainer) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run_folder(trainer) is None:  # a run exports its final weights, whichever checkpoint is best
             for path, _ in set(self._best_before_the_end) & set(_best_checkpoints(trainer)):
                 note(

@@ -1,10 +1,6 @@
 """The `shrink` section."""
 
-from lightning.pytorch import Trainer
-from torch import nn
-
-from prunelab.callbacks.base import PolicyCallback
-from prunelab.pruning.settings import Settings
+from prunelab.callbacks.masks import PolicyCallback
 from prunelab.pruning.shrinking.goal import Shrinking, UnitName
 
 
@@ -21,6 +17,3 @@ class ShrinkCallback(PolicyCallback):
         self, parameters: float | None = None, latency: float | None = None, units: list[UnitName] | None = None
     ) -> None:
         self.goal = Shrinking(parameters, latency, units)
-
-    def settings_for(self, trainer: Trainer, settings: Settings, network: nn.Module | None) -> Settings:
-        return Settings(settings.options, self.goal, settings.can_calibrate)

@@ -8,13 +8,13 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from prunelab.callbacks.base import PipelineCallback
+from prunelab.callbacks.base import TrainingCallback
 from prunelab.compat.lightning import between_optimizer_steps, save_now, write_step_logs
 from prunelab.core.progress import say
 from prunelab.training.data_parallel import processes_of
 
 
-class StopCallback(PipelineCallback, Checkpoint):
+class StopCallback(TrainingCallback, Checkpoint):
     """In training, the first signal waits for the optimizer step in hand. A second one stops at once.
 
     As a Checkpoint, it runs after the callbacks whose state is to be saved.

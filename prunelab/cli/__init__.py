@@ -63,8 +63,6 @@ def main(args: Sequence[str] | None = None) -> int:
         # torch reads this on import. With small pages, the kernel spends seconds on handing out each step's memory.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
-        if command in SHORT_HELP:
-            import_module("prunelab.cli.typos").refuse_typos(args[1:])
         with _uncollected() if owns_process else nullcontext():
             console = import_module("prunelab.cli.console")
             import_module("lightning.pytorch")

@@ -1,129 +1,147 @@
-"""Build a run's callbacks and Trainer from its config."""
+"""Build a run from its config."""
 
-import hashlib
 import os
-import sys
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch import Callback
 
-from prunelab.callbacks.base import pipeline
-from prunelab.callbacks.checkpoint import RunCheckpoint
-from prunelab.callbacks.evaluation import EvaluationCallback
-from prunelab.callbacks.progress import PlainProgressBar
-from prunelab.callbacks.pruning import pruning_of
+from prunelab.callbacks.base import own_callbacks
+from prunelab.callbacks.masks import MaskCallback
 from prunelab.callbacks.resume import ExactResumeCallback
-from prunelab.callbacks.reuse import SHARED_FOLDER, SHARED_VARIABLE, ReuseCallback
 from prunelab.callbacks.run import RunCallback
-from prunelab.callbacks.stopping import StopCallback
+from prunelab.callbacks.shrink import ShrinkCallback
 from prunelab.cli.loggers import make_loggers
-from prunelab.cli.messages import reported
 from prunelab.cli.parser import PrunelabCLI
-from prunelab.cli.sections import CALLBACKS, OPTIONAL_CALLBACKS
-from prunelab.compat.lightning import callbacks_of, starts_processes_afresh
-from prunelab.core.errors import InputError, check_at_least
-from prunelab.core.notes import unreported
+from prunelab.cli.sections import POLICY_SECTIONS, TRAINING_SECTIONS
+from prunelab.cli.trainers import callbacks_in, checkpoint_for, outer_trainer, trainer_for
+from prunelab.core.errors import InputError, check_instance
+from prunelab.core.notes import note, unreported
 from prunelab.core.secrets import redacted
 from prunelab.export.loading import export_in
 from prunelab.export.manifest import read_manifest
+from prunelab.finetune.base import Full
 from prunelab.finetune.optimizer import check_optimizer
+from prunelab.pipeline.run import Run
+from prunelab.pipeline.shared import SHARED_FOLDER, SHARED_VARIABLE
+from prunelab.pipeline.trainings import Training
+from prunelab.pruning.policies.base import MaskPolicy
 from prunelab.runs.folder import RunFolder
-from prunelab.training.checks import check_model_settings, check_trainer
-from prunelab.training.private_run import PrivateRunCallback
+from prunelab.stages.base import Sections
+from prunelab.stages.stage_list import StageList
+from prunelab.stages.train import Train
+from prunelab.training.checks import can_calibrate, check_model_settings, check_trainer
 
-_VALIDATIONS_BY_DEFAULT = 2  # in a run that is counted in steps, before the one at its end
+_TRAINING_KEYS = [each.name for each in fields(Train) if not each.name.startswith("max_")]  # in the `model` section
 
 
-def assemble(cli: PrunelabCLI, folder: RunFolder, model: dict[str, Any]) -> tuple[Trainer, Any]:
-    """The Trainer and the data module. Whatever the settings alone rule out is refused here."""
-    built = {section: cli.build(section) for section in (*CALLBACKS, *OPTIONAL_CALLBACKS)}
-    pruning, lottery, evaluation = built["pruning"], built["lottery"], built["evaluate"]
-    data, options = cli.build_data(folder.result.protocol), cli.build("trainer")
+def assemble(cli: PrunelabCLI, folder: RunFolder, model: dict[str, Any]) -> Run:
+    """Whatever the settings alone rule out is refused here."""
+    evaluation, export, options = cli.build("evaluate"), cli.build("export"), cli.build("trainer")
+    data = cli.build_data(folder.result.protocol)
     evaluation.limit(data)
-    check_optimizer(model["optimizer"], model["learning_rate"], model["finetune"])
-    check_model_settings(model["finetune"], model["distillation"], model["gradient_checkpointing"])
-    built["export"].recipe = redacted(_recipe(cli.settings["model"]["network"]))
-    config = cli.settings | {"output_dir": str(folder.path)}
-    callbacks: list[Callback] = [
-        RunCallback(folder, config, partial(make_loggers, options["logger"], folder)),
-        ExactResumeCallback(),
-    ]
-    callbacks += filter(None, (*built.values(), _reuse(folder, options)))
-    checkpoint = _checkpoint(cli.build("checkpoint"), folder)
-    if model["privacy"] is not None:
-        callbacks.insert(0, PrivateRunCallback())  # before any file is written
-    if options["enable_checkpointing"] is not False:
-        callbacks += [checkpoint, StopCallback()]
-    if lottery is not None and options["max_steps"] == -1 and options["max_epochs"] is None:
-        options["max_steps"] = lottery.total_steps
-    # The lottery validates by itself, and Lightning might look just after a rewind.
-    validates = evaluation.enabled and (lottery is None or options["val_check_interval"] is not None)
-    trainer = _trainer(options, callbacks, validates)
+    export.recipe = redacted(_recipe(cli.settings["model"]["network"]))
+    _check_training(Train(**{key: model[key] for key in _TRAINING_KEYS}), model)
+
+    stages = _stage_list(cli, model, options, data)
+    trains = {index: stage for index, stage in enumerate(stages) if isinstance(stage, Train)}
+    if model["privacy"] is not None and len(trains) > 1:
+        raise InputError("model.privacy accounts for one training, but `stages` has several. Keep one Train.")
+    trainings = {}
+    for index, stage in trains.items():
+        with stages.naming(index):
+            export.formats.check_finetune(stage.finetune)
+            trainings[index] = _training(cli, folder, model, stages, index, validates=evaluation.enabled)
+
+    trainer = outer_trainer(options, [training.trainer for training in trainings.values()])
+    check_trainer(trainer, None, None)
     vars(trainer)["datamodule"] = data
-    check_trainer(trainer, model["finetune"], model["privacy"])
-    for callback in pipeline(trainer):
-        callback.check_settings(trainer, model["finetune"], model["privacy"])
+    return Run(
+        folder=folder,
+        config=redacted(cli.settings | {"output_dir": str(folder.path)}),
+        stages=stages,
+        data=data,
+        trainer=trainer,
+        trainings=trainings,
+        evaluation=evaluation,
+        export=export,
+        make_loggers=partial(make_loggers, options["logger"], folder),
+        shared=_shared_folder(folder) if trainer.world_size == 1 else None,
+    )
+
+
+def _stage_list(cli: PrunelabCLI, model: dict[str, Any], options: dict[str, Any], data: Any) -> StageList:
+    pruning, shrink, own = cli.build("pruning"), cli.build("shrink"), callbacks_in(options)
+    check_instance("pruning.policy", pruning.policy, MaskPolicy)
+    policies = [
+        *map(cli.build, POLICY_SECTIONS),
+        *(each for each in own if isinstance(each, MaskPolicy)),
+        pruning.policy,
+    ]
+    train = Train(options["max_steps"], max_epochs=options["max_epochs"], **{key: model[key] for key in _TRAINING_KEYS})
+    shrink = shrink or next((each for each in own if isinstance(each, ShrinkCallback)), None)
+    sections = Sections(
+        pruning=pruning,
+        shrink=shrink.goal if shrink else None,
+        train=train,
+        policies=[policy for policy in policies if policy is not None],
+        can_calibrate=can_calibrate(data, None, model["privacy"]),
+    )
+    # Callbacks have their hooks in a fit of no steps too.
+    has_callbacks = bool(own or sections.policies or any(cli.settings[name] is not None for name in TRAINING_SECTIONS))
+    stages = StageList(sections, cli.build("stages"), trains=has_callbacks or not train.is_idle)
+    for index, (given, stage) in enumerate(zip(stages.given, stages, strict=True)):
+        if stages.is_explicit and isinstance(given, Train) and cast(Train, stage).is_idle and not given.is_idle:
+            with stages.naming(index):
+                raise InputError("trainer.max_steps is 0, so it would train for no step. Give it max_steps.")
+    unused = [name for name in TRAINING_SECTIONS if cli.settings[name] is not None] + ["trainer.callbacks"] * bool(own)
+    if unused and stages.last_train == len(stages):
+        note(f"{unused[0]} has no effect, as `stages` has no Train")
+    return stages
+
+
+def _training(
+    cli: PrunelabCLI, folder: RunFolder, model: dict[str, Any], stages: StageList, index: int, validates: bool
+) -> Training:
+    stage, masking, options = cast(Train, stages[index]), MaskCallback(stages, index), cli.build("trainer")
+    _check_training(stage, model)
+    if stages[index + 1 :] and str(options["precision"]) in ("16-true", "bf16-true", "64-true", "64"):
+        raise InputError(
+            f"trainer.precision is {options['precision']}, which would leave the weights in that dtype for the later "
+            "stages. Use bf16-mixed, or set model.dtype."
+        )
+    own = [each for each in callbacks_in(options) if not isinstance(each, MaskPolicy)]
+    policies = [policy for policy in masking.policies if isinstance(policy, Callback)]
+    callbacks = [RunCallback(folder), ExactResumeCallback(), masking, *policies]
+    callbacks += filter(None, map(cli.build, TRAINING_SECTIONS))
+    options |= {"max_steps": -1 if stage.max_steps is None else stage.max_steps, "max_epochs": stage.max_epochs}
+    subfolder = "" if index == stages.last_train else stages.labels[index]
+    checkpoint = checkpoint_for(cli.build("checkpoint"), folder, subfolder)
+    trainer = trainer_for(options, callbacks, own, checkpoint, validates=validates)
+
+    check_trainer(trainer, stage.finetune, model["privacy"])
+    for callback in own_callbacks(trainer):
+        callback.check_settings(trainer, stage.finetune, model["privacy"])
     with unreported():
-        for policy in pruning.policies:
-            policy.check(pruning.target_sparsity, trainer.max_steps if trainer.max_steps >= 0 else None)
-    if not starts_processes_afresh(trainer):
-        raise InputError(f"trainer.strategy is {options['strategy']}, which a run can't resume from. Use ddp or fsdp2.")
-    return trainer, data
+        for policy in masking.policies:
+            policy.check(masking.policy_settings.sparsity, trainer.max_steps if trainer.max_steps >= 0 else None)
+    return Training(stage, trainer, folder)
 
 
-def needs_labels(trainer: Trainer) -> bool:
-    """Pruning alone needs inputs, and no task."""
-    scores = any(callback.enabled for callback in callbacks_of(trainer, EvaluationCallback))
-    return scores or trainer.max_steps != 0 or bool(pruning_of(trainer).settings.needs.from_calibration)
+def _check_training(stage: Train, model: dict[str, Any]) -> None:
+    rate = (stage.finetune or Full()).default_learning_rate if stage.learning_rate is None else stage.learning_rate
+    check_optimizer(cast(Any, stage.optimizer), rate, stage.finetune)
+    check_model_settings(stage.finetune, stage.teaching, model["gradient_checkpointing"])
 
 
-def _reuse(folder: RunFolder, options: dict[str, Any]) -> ReuseCallback | None:
-    beside = os.environ.get("WANDB_SWEEP_ID") and folder.path.parent / SHARED_FOLDER
-    shared = os.environ.get(SHARED_VARIABLE) or beside
-    alone = options["devices"] == options["num_nodes"] == 1
-    return ReuseCallback(folder, Path(shared)) if shared and alone else None
+def _shared_folder(folder: RunFolder) -> Path | None:
+    if os.environ.get(SHARED_VARIABLE):
+        return Path(os.environ[SHARED_VARIABLE])
+    return folder.path.parent / SHARED_FOLDER if os.environ.get("WANDB_SWEEP_ID") else None
 
 
 def _recipe(network: str | dict[str, Any]) -> dict[str, Any] | None:
     """How to build a network that isn't a Hugging Face model: by the config, or as the export that it names says."""
     return (read_manifest(Path(export_in(network))) or {}).get("network") if isinstance(network, str) else network
-
-
-def _checkpoint(options: dict[str, Any], folder: RunFolder) -> RunCheckpoint:
-    with reported("checkpoint"):
-        checkpoint = RunCheckpoint(**options | {"dirpath": options["dirpath"] or folder.checkpoints})
-    if options["dirpath"]:  # which other runs may use too
-        checkpoint.latest_name = f"latest-{hashlib.sha256(bytes(folder.path.absolute())).hexdigest()[:8]}.ckpt"
-    return checkpoint
-
-
-def _trainer(options: dict[str, Any], callbacks: list[Callback], validates: bool) -> Trainer:
-    for key in ("fast_dev_run", "barebones"):
-        if options[key]:
-            raise InputError(f"trainer.{key} would leave a run that only looks complete. Use trainer.max_steps=1.")
-    if options["limit_test_batches"] is not None:
-        raise InputError("trainer.limit_test_batches doesn't reach prunelab's evaluation. Use evaluate.max_samples.")
-    check_at_least("trainer.accumulate_grad_batches", options["accumulate_grad_batches"], 1)
-    own = options["callbacks"] or []
-    callbacks = callbacks + (own if isinstance(own, list) else [own])
-    if options["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
-        callbacks.append(TQDMProgressBar() if sys.stderr.isatty() else PlainProgressBar())  # like the other stages'
-    options = options | {"callbacks": callbacks, "logger": False}
-    if options["max_steps"] == -1 and options["max_epochs"] is None:
-        options["max_epochs"] = 1
-    if options["max_epochs"] == 0:
-        options["max_steps"] = 0
-    if not validates:
-        options["limit_val_batches"] = 0
-    by_steps = options["max_steps"] > 0 and options["max_epochs"] is None
-    if by_steps and options["val_check_interval"] is None and options["check_val_every_n_epoch"] == 1:
-        # Lightning validates after each epoch, which such a run may never finish.
-        steps = max(1, options["max_steps"] // _VALIDATIONS_BY_DEFAULT)
-        options["val_check_interval"] = steps * options["accumulate_grad_batches"]
-    if type(options["val_check_interval"]) is int and options["check_val_every_n_epoch"] == 1:
-        options["check_val_every_n_epoch"] = None  # count batches across epochs
-    with reported("trainer"):
-        return Trainer(**options)

@@ -16,6 +16,8 @@ from prunelab.runs.migrations import earlier_defaults
 
 def dependent_defaults(settings: Mapping[str, Any], version: int) -> dict[str, Any]:
     """By their keys in the config, as that version of the defaults has them."""
+    if settings["stages"] is not None:
+        return {}  # each stage finds its own
     finetune = settings["model"]["finetune"]
     rate = (resolve_name(finetune["class_path"]) if finetune else Full).default_learning_rate
     return {"model.learning_rate": rate, "pruning.method": _method(settings)} | earlier_defaults(version, settings)
@@ -40,7 +42,7 @@ def _method(settings: Mapping[str, Any]) -> dict[str, Any]:
         sparsity=pruning["sparsity"],
         pattern=pruning["pattern"],
         quantize=pruning["quantize"],
-        allocation=Global() if _is_a(pruning["allocation"], Global) else None,
+        allocation=Global() if pruning["allocation"] and _class_of(pruning["allocation"]).ranks_scores else None,
     )
     method: Any = default_method(options, can_calibrate=_has_data(settings) and not _has_policy(settings))
     spec = {"class_path": f"prunelab.{type(method).__name__}"}
@@ -64,6 +66,10 @@ def _has_data(settings: Mapping[str, Any]) -> bool:
         return arguments.get("calibration") not in (None, arguments.get("train"))
     only_scores = arguments.get("test") is not None or arguments.get("validation") is not None
     return arguments.get("train") is not None or arguments.get("calibration") is not None or not only_scores
+
+
+def _class_of(spec: Mapping[str, Any]) -> Any:
+    return resolve_name(spec["class_path"])
 
 
 def _is_a(spec: Any, kind: type) -> bool:

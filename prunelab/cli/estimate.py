@@ -15,12 +15,10 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from rich.filesize import decimal
 
 from prunelab.callbacks.budget import BudgetCallback, workload_of
-from prunelab.callbacks.export import ExportCallback
-from prunelab.callbacks.pruning import PruningCallback, pruning_of
-from prunelab.cli.assembly import assemble, needs_labels
+from prunelab.cli.assembly import assemble
 from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.summary import print_table
-from prunelab.compat.lightning import callbacks_of, datamodule_of, find_callback
+from prunelab.compat.lightning import find_callback
 from prunelab.core.errors import InputError
 from prunelab.core.files import cache_folder, nearest_folder, size_of
 from prunelab.core.notes import unreported
@@ -32,7 +30,10 @@ from prunelab.finetune.qlora import QLoRA
 from prunelab.models.batches import first_tensor
 from prunelab.models.pretrained import has_safetensors, trusting
 from prunelab.models.store import Offload
+from prunelab.pipeline.run import Run
 from prunelab.runs.folder import RunFolder
+from prunelab.stages.cutting import Cutting
+from prunelab.stages.prune import Prune
 from prunelab.training.budget import sensors
 from prunelab.training.budget.estimate import Step, Workload
 from prunelab.training.budget.footprint import Estimate
@@ -50,18 +51,20 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     with torch.device("meta") if not isinstance(cli.settings["model"]["network"], str) else nullcontext():
         model = cli.build("model")
     _excuse_missing_text(cli)
-    trainer, data = assemble(cli, folder := RunFolder(Path(cli.output_dir)), model)
+    run = assemble(cli, RunFolder(Path(cli.output_dir)), model)
     with trusting(model["trust_remote_code"]):
-        workload, step = _describe(trainer, model, data)
-    rows = []
-    if budget := find_callback(trainer, BudgetCallback):
-        step = budget.plan(workload, step)
-        rows += [("Budget's plan", _describe_step(step))] if step else []
-    estimate, pruning = (
-        _offloaded(trainer, workload.estimate(step), model, folder),
-        find_callback(trainer, PruningCallback),
-    )
-    remark = " (before shrinking)" if pruning and pruning.settings.changes_shapes else ""
+        trainings = _describe(run, model)
+    rows, estimates = [], []
+    for trainer, workload, step in trainings:
+        budget = find_callback(trainer, BudgetCallback)
+        step = budget.plan(workload, step) if budget else step
+        rows += [("Budget's plan", _describe_step(step))] if budget and step else []
+        estimates.append(workload.estimate(step))
+    largest = max(range(len(estimates)), key=lambda place: estimates[place].training)
+    trainer, workload, _ = trainings[largest]
+    estimate = _offloaded(run, estimates[largest], model)
+    remark = " (before shrinking)" if any(isinstance(stage, Cutting) for stage in run.stages) else ""
+    titles = [f"Train {number}" for number in range(1, len(estimates) + 1)] if estimates[1:] else ["training"]
     sizes = {
         "Weights": estimate.weights,
         "Masks": estimate.masks,
@@ -69,17 +72,17 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         "Gradients": estimate.gradients,
         "Optimizer": estimate.optimizer,
         "Activations": estimate.activations,
-        "Calibration": estimate.calibration,
-        "Copy to try shrinking on": estimate.trial_copy,
-        "Importance moments": estimate.importance,
-        "Recorded outputs": estimate.lessons,
+        "Calibration": estimate.most.working + estimate.most.stored,
+        "Copy to try shrinking on": estimate.most.trial_copy,
+        "Importance moments": estimate.most.importance,
+        "Recorded outputs": estimate.most.recorded,
         "Python and libraries": estimate.process + estimate.slack,
-        "Peak in training": estimate.training * bool(step),
+        **{f"Peak in {title}": each.training * each.trains for title, each in zip(titles, estimates, strict=True)},
         **{f"Peak in {stage}": size for stage, size in estimate.stages.items()},
     }
     rows += [
         ("Parameters", f"{sum(weight.numel() for weight in workload.network.parameters()):,}{remark}"),
-        ("Trainable", f"{workload.trainable_parameters * bool(step):,}{remark}"),
+        ("Trainable", f"{workload.trainable_parameters * estimate.trains:,}{remark}"),
         ("Offload", estimate.offload),
         *((name, decimal(size)) for name, size in sizes.items() if size),
         ("Peak", f"{decimal(estimate.peak)} ({estimate.peak:,} bytes)"),
@@ -93,29 +96,35 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     free = " and ".join(f"{decimal(size)} free on the {device.type}" for device, size in room.items())
     console = print_table([*rows, ("Fits here", f"{'yes' if fits else 'no'}, with {free}")])
     if not fits:
-        console.print(_advice(estimate, model, trainer))
-    if shortage := _disk_shortage(estimate, folder, trainer):
+        console.print(_advice(estimate, model, run, trainer))
+    shortage = _disk_shortage(run, estimate)
+    if shortage:
         console.print(shortage)
 
 
-def fitting_offload(trainer: Trainer, model: dict[str, Any], data: Any, folder: RunFolder) -> Offload:
+def fitting_offload(run: Run, model: dict[str, Any]) -> Offload:
     """Settle what model.offload is, and refuse a run that clearly can't fit even so."""
-    if contents_of(data) is None or not isinstance(model["network"], str):
+    if contents_of(run.data) is None or not isinstance(model["network"], str):
         return model["offload"]  # a module is in memory already, and a user's own data would have to be read twice
     with warnings.catch_warnings(action="ignore"), unreported():
-        workload, step = _describe(trainer, model, data)
-    if workload.example is None:
+        trainings = _describe(run, model)
+    if trainings[0][1].example is None:
         return model["offload"]
-    if find_callback(trainer, BudgetCallback) or _is_small(workload):
-        step = None  # a budget makes its own plan, and a trace would take longer than a small run
-    estimate = _offloaded(trainer, workload.estimate(step), model, folder)
+    estimates = []
+    for trainer, workload, step in trainings:
+        # A budget makes its own plan, and a trace would take longer than a small run.
+        is_traced = not find_callback(trainer, BudgetCallback) and not _is_small(workload)
+        with unreported():
+            estimates.append(workload.estimate(step if is_traced else None))
+    estimate = _offloaded(run, max(estimates, key=lambda each: each.training), model)
     for device, need in _needs(trainer, estimate).items():
         if need > _CLEARLY * (total := sensors.total_memory(device)):
             raise InputError(
                 f"The run needs about {decimal(need)}, but the {device.type} has {decimal(total)}. "
-                f"{_advice(estimate, model, trainer)} `prunelab estimate` gives the parts."
+                f"{_advice(estimate, model, run, trainer)} `prunelab estimate` gives the parts."
             )
-    if shortage := _disk_shortage(estimate, folder, trainer):
+    shortage = _disk_shortage(run, estimate)
+    if shortage:
         raise InputError(shortage)
     if model["offload"] == "auto" and estimate.offload != "none":
         say(f"model.offload is {estimate.offload}, the fastest that fits here.")
@@ -134,17 +143,18 @@ def offload_for_scoring(model: dict[str, Any]) -> Offload:
     return "disk"
 
 
-def _offloaded(trainer: Trainer, estimate: Estimate, model: dict[str, Any], folder: RunFolder) -> Estimate:
+def _offloaded(run: Run, estimate: Estimate, model: dict[str, Any]) -> Estimate:
+    trainer = run.trainer
     if model["offload"] != "auto":
         return replace(estimate, offload=model["offload"])
-    if estimate.learning or (trainer.world_size > 1 and not isinstance(trainer.strategy, ModelParallelStrategy)):
+    if estimate.most.learning or (trainer.world_size > 1 and not isinstance(trainer.strategy, ModelParallelStrategy)):
         return estimate  # pruning.learn and DDP keep the whole model on each device
     options = [replace(estimate, offload=offload) for offload in ("none", "cpu", "disk")]
     # Several processes must choose alike, and each finds another amount free.
     room = _room if trainer.world_size == 1 else lambda device: sensors.total_memory(device) / _CLEARLY
     fitting = (each for each in options if all(need <= room(device) for device, need in _needs(trainer, each).items()))
     chosen = next(fitting, estimate if estimate.trains and estimate.shards == 1 else options[-1])
-    lacks_disk = trainer.world_size == 1 and _disk_shortage(chosen, folder, trainer)
+    lacks_disk = trainer.world_size == 1 and _disk_shortage(run, chosen)
     if chosen.offload == "disk" and (lacks_disk or not _can_be_paged(model)):
         return options[trainer.strategy.root_device.type == "cuda"]
     return chosen
@@ -158,9 +168,10 @@ def _room(device: torch.device) -> int:
     return sensors.used_memory(device) + sensors.free_memory(device)
 
 
-def _disk_shortage(estimate: Estimate, folder: RunFolder, trainer: Trainer) -> str | None:
-    settings = pruning_of(trainer).settings
-    least = int(estimate.run_folder * (1 - settings.sparsity * settings.shrinks) ** 2)  # a layer may lose both ways
+def _disk_shortage(run: Run, estimate: Estimate) -> str | None:
+    folder, trainer = run.folder, run.trainer
+    removed = max((stage.settings.sparsity for stage in run.stages if isinstance(stage, Cutting)), default=0)
+    least = int(estimate.run_folder * (1 - removed) ** 2)  # a layer may lose both ways
     written = size_of(folder.checkpoints) if folder.checkpoints.is_dir() else 0
     wanted = [
         (folder.path, max(0, least - written)),
@@ -179,7 +190,9 @@ def _disk_shortage(estimate: Estimate, folder: RunFolder, trainer: Trainer) -> s
     return None
 
 
-def _describe(trainer: Trainer, model: dict[str, Any], data: Any) -> tuple[Workload, Step | None]:
+def _describe(run: Run, model: dict[str, Any]) -> list[tuple[Trainer, Workload, Step | None]]:
+    """For each Train, or for the run if it has none."""
+    trainer, data = run.trainer, run.data
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     stored = None
     if isinstance(name := model["network"], str):
@@ -188,7 +201,7 @@ def _describe(trainer: Trainer, model: dict[str, Any], data: Any) -> tuple[Workl
         model = model | {"network": network, "revision": None}
     model = model | {"offload": "none"}
     module, data.trainer = PrunableModule(**model), trainer
-    module.needs_labels = needs_labels(trainer)
+    run.fit_module(module)
     module.source_dtype = stored or module.source_dtype
     if length := getattr(data, "sequence_length", None):
         check_context(module, length)
@@ -203,11 +216,17 @@ def _describe(trainer: Trainer, model: dict[str, Any], data: Any) -> tuple[Workl
 
     batch = typical_batch(trainer, module, data, loader)
     process = sensors.used_memory(_CPU) + _LOADED_LATER
-    asked = next((each.dtype for each in callbacks_of(trainer, ExportCallback)), None)
-    workload = replace(
-        workload_of(trainer, module, batch, process), export_dtype=getattr(torch, asked) if asked else stored
-    )
-    return workload, wanted_step(trainer, module, batch)
+    export_dtype = getattr(torch, run.export.dtype) if run.export.dtype else stored
+
+    def described(trainer: Trainer) -> tuple[Trainer, Workload, Step | None]:
+        workload = replace(workload_of(trainer, module, batch, process), stages=run.stages, export_dtype=export_dtype)
+        return trainer, workload, wanted_step(trainer, module, batch)
+
+    found = []
+    for training in run.trainings.values():
+        training.set_up(module)
+        found.append(described(training.trainer))
+    return found or [described(trainer)]
 
 
 def _is_small(workload: Workload) -> bool:
@@ -223,15 +242,15 @@ def _needs(trainer: Trainer, estimate: Estimate) -> dict[torch.device, int]:
     return {device: estimate.on_device, _CPU: estimate.beside_a_device * trainer.num_devices}
 
 
-def _advice(estimate: Estimate, model: dict[str, Any], trainer: Trainer) -> str:
+def _advice(estimate: Estimate, model: dict[str, Any], run: Run, trainer: Trainer) -> str:
     """Only what isn't set already."""
     is_wide, finetune = model["dtype"] in (None, "float32"), model["finetune"]
     training_fits = not estimate.trains or estimate.training <= min(
         estimate.outside_training, _room(trainer.strategy.root_device)
     )
-    if training_fits and estimate.learning:
+    if training_fits and estimate.most.learning:
         options = {
-            "lower pruning.learn.tokens": estimate.lessons > estimate.learning,
+            "lower pruning.learn.tokens": estimate.most.recorded > estimate.most.learning,
             "set model.dtype=bfloat16": is_wide,
             "leave pruning.learn out, so that the model can be offloaded": True,
         }
@@ -240,12 +259,12 @@ def _advice(estimate: Estimate, model: dict[str, Any], trainer: Trainer) -> str:
             "set model.dtype=bfloat16": is_wide and estimate.offload != "disk",
             "set model.offload=disk, which needs safetensors files and room on the disk": estimate.offload != "disk",
             "use a lighter method, such as Wanda": estimate.offload == "disk"
-            and pruning_of(trainer).settings.needs.gram,
+            and any(stage.settings.needs.gram for stage in run.stages if isinstance(stage, Prune)),
         }
     elif estimate.activations > estimate.weights + estimate.gradients + estimate.optimizer:
         options = {
-            "lower data.batch_size": getattr(datamodule_of(trainer), "batch_size", 1) > 1,
-            "lower data.sequence_length": hasattr(datamodule_of(trainer), "sequence_length"),
+            "lower data.batch_size": getattr(run.data, "batch_size", 1) > 1,
+            "lower data.sequence_length": hasattr(run.data, "sequence_length"),
             "set model.gradient_checkpointing=true": not model["gradient_checkpointing"],
             "add a budget": trainer.world_size == 1 and not find_callback(trainer, BudgetCallback),
         }

@@ -9,14 +9,12 @@ from typing import Any, cast
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from prunelab.callbacks.checkpoint import RunCheckpoint
-from prunelab.cli.assembly import assemble, needs_labels
+from prunelab.cli.assembly import assemble
 from prunelab.cli.estimate import fitting_offload
 from prunelab.cli.loggers import close_loggers
 from prunelab.cli.messages import naming_the_stage
 from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.summary import print_summary
-from prunelab.compat.lightning import find_callback, resume_only_from
 from prunelab.core.errors import InputError
 from prunelab.core.notes import kept_in, note
 from prunelab.core.progress import say
@@ -29,7 +27,6 @@ from prunelab.runs.identity import SPLITS
 from prunelab.runs.inputs import input_hashes
 from prunelab.study.page import write_page
 from prunelab.training.module import PrunableModule
-from prunelab.training.private_run import remove_secrets
 
 
 def run(command: str, description: str, args: Sequence[str]) -> None:
@@ -53,7 +50,8 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
 def _fit(cli: PrunelabCLI, folder: RunFolder) -> None:
     cli.pin_revision(folder.result)
     model = cli.build("model")
-    trainer, data = assemble(cli, folder, model)
+    run = assemble(cli, folder, model)
+    trainer, data = run.trainer, run.data
     folder.writes = trainer.is_global_zero
     processes = {"the number of processes": trainer.world_size} if trainer.world_size > 1 else {}
     expect_training(data, trainer)
@@ -76,16 +74,11 @@ def _fit(cli: PrunelabCLI, folder: RunFolder) -> None:
             adding = shlex.join(["prunelab", "export", str(folder.path), "--formats", missing[0]])
             say(f"It has no {missing[0]} export. Add one with: {adding}")
         return
-    model["offload"] = fitting_offload(trainer, model, data, folder)
-    checkpoint = find_callback(trainer, RunCheckpoint)
-    checkpoints = Path(checkpoint.dirpath or "") if checkpoint else folder.checkpoints
-    resume_from = folder.newest_checkpoint(checkpoints)
-    resume_only_from(trainer, resume_from)
-    say(f"Resuming from {resume_from}" if resume_from else f"Running in {folder.path}")
+    model["offload"] = fitting_offload(run, model)
+    say(f"Running in {folder.path}")
     module = PrunableModule(**model)
-    module.needs_labels = needs_labels(trainer)
     try:
-        trainer.fit(module, datamodule=data, ckpt_path=resume_from, weights_only=True)
+        run.execute(module)
     except SystemExit:  # how Lightning ends after Ctrl-C or SIGTERM
         raise KeyboardInterrupt from None
     except MisconfigurationException as error:
@@ -93,8 +86,6 @@ def _fit(cli: PrunelabCLI, folder: RunFolder) -> None:
     finally:
         with suppress(OSError):
             close_loggers(trainer.loggers, succeeded=folder.result.complete)
-    if model["privacy"] is not None and folder.writes:
-        remove_secrets(folder.own_checkpoints(checkpoints))  # those that an earlier attempt left too
 
 
 def _check_apart_from_data(cli: PrunelabCLI, folder: RunFolder) -> None:

@@ -56,6 +56,9 @@ pruning:
   --pruning.calibration_samples N    windows or examples to calibrate on (128)
   --schedule.end_step N         prune gradually, until this step of training
 
+  --stages LIST                 Shrink, Prune, Learn, Train and Quantize in any order, in place of the fixed one
+  --stages.N.KEY VALUE          an argument of the stage at N, counting from 0
+
 training:
   --trainer.max_steps N         0 prunes without fine-tuning; by default, one epoch
   --trainer.accelerator NAME    auto (default), cpu, cuda or mps

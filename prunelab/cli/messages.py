@@ -8,9 +8,8 @@ from pkgutil import resolve_name
 
 from jsonargparse import ArgumentParser
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import LightningDataModule
 
-import prunelab
+from prunelab.cli.vocabulary import classes_for
 from prunelab.compat.lightning import setting_names
 from prunelab.core.errors import InputError, first_line, nearest
 from prunelab.core.precision import is_out_of_memory
@@ -18,15 +17,7 @@ from prunelab.runs.result import RunResult
 
 _TYPE_NAMES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "NoneType": "null"}
 _NOISE = r"Parser key \S+|(Does not validate|Subtypes:|Given value type).*|Errors:|- Expected a <class 'NoneType'>"
-_BASES: dict[str, type] = {
-    "data": LightningDataModule,
-    "model.finetune": prunelab.Finetune,
-    "model.lr_schedule": prunelab.LRSchedule,
-    "model.task": prunelab.Task,
-    "pruning.allocation": prunelab.Allocation,
-    "pruning.method": prunelab.Method,
-    "pruning.policy": prunelab.MaskPolicy,
-}
+
 _OUT_OF_MEMORY = {
     "check": ("loading the model and its data", "Set model.offload=disk, or model.dtype=bfloat16."),
     "evaluate": ("evaluating", "Lower data.batch_size or data.sequence_length, or set model.offload to cpu or disk."),
@@ -75,11 +66,8 @@ def _unknown_key(section: str, name: str, class_path: str | None, parser: Argume
 
 
 def _known_classes(key: str) -> str:
-    base = _BASES.get(key)
-    public = [getattr(prunelab, name) for name in prunelab.__all__]
-    names = [cls.__name__ for cls in public if base and inspect.isclass(cls) and issubclass(cls, base)]
-    concrete = [name for name in names if not inspect.isabstract(getattr(prunelab, name))]
-    return f"{', '.join(concrete)} or " if concrete else ""
+    names = classes_for(key.rpartition(".")[2])
+    return f"{', '.join(names)} or " if names else ""
 
 
 def _readable(kind: str) -> str:

@@ -13,13 +13,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import prunelab
-from prunelab.callbacks.evaluation import EvaluationCallback
-from prunelab.callbacks.export import ExportCallback
-from prunelab.callbacks.pruning import PruningCallback
 from prunelab.cli.defaults import dependent_defaults, with_defaults
 from prunelab.cli.messages import explain, reported
-from prunelab.cli.sections import CALLBACKS, OPTIONAL_CALLBACKS
+from prunelab.cli.sections import OPTIONAL_SECTIONS, SECTIONS
 from prunelab.cli.spelling import respelled
+from prunelab.cli.stage_flags import with_stages_merged
 from prunelab.core.errors import InputError
 from prunelab.core.secrets import redacted
 from prunelab.data.chat import chat_if_meant
@@ -37,16 +35,17 @@ from prunelab.pruning.reconstruction import Reconstruction
 from prunelab.runs.identity import Identity, default_name, identify
 from prunelab.runs.migrations import (
     DEFAULTS_VARIABLE,
+    DEFAULTS_VERSION,
     EARLIER_VERSIONS,
     earlier_defaults,
     guessed_encoding,
     protocol_to_follow,
-    version_of,
 )
-from prunelab.runs.result import DEFAULTS_VERSION, RunResult
+from prunelab.runs.result import RunResult
+from prunelab.stages.base import Stage
 from prunelab.training.module import PrunableModule
 
-_OPTIONAL_SECTIONS = OPTIONAL_CALLBACKS | {
+_PLAIN_CLASSES = OPTIONAL_SECTIONS | {
     "pruning.reconstruction": Reconstruction,
     "pruning.learn": Learning,
     "model.distillation": Distillation,
@@ -93,7 +92,7 @@ class PrunelabCLI(LightningCLI):
         self._version = version or int(os.environ.get(DEFAULTS_VARIABLE, 0))
         for name in prunelab.__all__:
             getattr(prunelab, name)  # jsonargparse knows a class by its short name once it is imported
-        set_parsing_settings(subclasses_disabled=list(OPTIONAL_CALLBACKS.values()))
+        set_parsing_settings(subclasses_disabled=list(OPTIONAL_SECTIONS.values()))
         super().__init__(
             PrunableModule,
             save_config_callback=None,
@@ -104,7 +103,7 @@ class PrunelabCLI(LightningCLI):
                 "exit_on_error": False,
                 "allow_abbrev": False,  # or a key added later could break a command line that works
             },
-            args=respelled(args),
+            args=with_stages_merged(respelled(args)),
             run=False,
             parser_class=_Parser,
             auto_configure_optimizers=False,
@@ -117,12 +116,17 @@ class PrunelabCLI(LightningCLI):
         )
         parser.add_class_arguments(PrunableModule, "model", instantiate=False)
         parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False)
-        parser.add_class_arguments(PruningCallback, "pruning")
-        for section, callback in OPTIONAL_CALLBACKS.items():
+        parser.add_argument(
+            "--stages",
+            type=list[Stage] | None,
+            help="Run these, and no others. An argument that one leaves out comes from the other sections.",
+        )
+        parser.add_class_arguments(SECTIONS["pruning"], "pruning")
+        for section, callback in OPTIONAL_SECTIONS.items():
             parser.add_argument(f"--{section}", type=callback | None, help=callback.__doc__.splitlines()[0])  # type: ignore[union-attr]
-        parser.add_class_arguments(EvaluationCallback, "evaluate")
+        parser.add_class_arguments(SECTIONS["evaluate"], "evaluate")
         parser.add_class_arguments(ModelCheckpoint, "checkpoint", instantiate=False)
-        parser.add_class_arguments(ExportCallback, "export")
+        parser.add_class_arguments(SECTIONS["export"], "export")
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults(_DEFAULTS)
 
@@ -141,11 +145,8 @@ class PrunelabCLI(LightningCLI):
         config.pruning.pattern = str(pattern)
         if isinstance(pattern, NOfM) and config.pruning.sparsity is None:
             config.pruning.sparsity = pattern.sparsity
-        if (
-            config.pruning.sparsity is None
-            and config.lottery is config.shrink is None
-            and _is_export(config.model.network)
-        ):
+        says_nothing = config.pruning.sparsity is config.lottery is config.shrink is config.stages is None
+        if says_nothing and _is_export(config.model.network):
             config.pruning.sparsity = 0.0  # training goes on from an earlier run, and its zeros stay
         for key, defaults in {"pruning.reconstruction": Reconstruction(), "pruning.learn": Learning()}.items():
             if isinstance(config[key], bool):
@@ -155,10 +156,10 @@ class PrunelabCLI(LightningCLI):
         given = self._plain(self.config)
         self.rate_is_default = self.config.model.learning_rate is None
         earlier = None if self._version else self._earlier_run(given)
-        self.defaults_version = version_of(earlier) if earlier else self._version or DEFAULTS_VERSION
+        self.defaults_version = earlier.defaults_version if earlier else self._version or DEFAULTS_VERSION
         defaults = dependent_defaults(given, self.defaults_version)
         if earlier and "encoding" in given["data"].get("init_args", {}):
-            defaults["data.init_args.encoding"] = guessed_encoding(earlier)
+            defaults["data.init_args.encoding"] = guessed_encoding(earlier.notes)
         self.settings: dict[str, Any] = with_defaults(given, defaults)
         for key, value in defaults.items():
             if self.config.get(key) is None:
@@ -172,7 +173,7 @@ class PrunelabCLI(LightningCLI):
             settings = with_defaults(given, dependent_defaults(given, version))
             file = self._output_dir(settings, version) / "result.json"
             result = RunResult.read(file) if file.is_file() else None
-            if result and version_of(result) == version:
+            if result and result.defaults_version == version:
                 return result
         return None
 
@@ -200,7 +201,7 @@ class PrunelabCLI(LightningCLI):
         with reported(section):
             alone = Namespace({section: self.config[section]})
             built = self.parser.instantiate(alone, instantiate_groups=False)[section]
-            return CALLBACKS.get(section, dict)(**vars(built)) if isinstance(built, Namespace) else built
+            return SECTIONS.get(section, dict)(**vars(built)) if isinstance(built, Namespace) else built
 
     def _usual(self) -> dict[str, Any]:
         """What an identity leaves out."""
@@ -211,7 +212,11 @@ class PrunelabCLI(LightningCLI):
         return self._usual_settings
 
     def _identity(self, settings: dict[str, Any], version: int) -> Identity:
-        identity = identify(redacted(settings), self._usual(), _OPTIONAL_SECTIONS)
+        usual = self._usual()
+        if settings["stages"] is not None:  # each stage has its own defaults for these
+            usual = usual | {"model": usual["model"] | {"learning_rate": None}}
+            usual |= {"pruning": usual["pruning"] | {"method": None}}
+        identity = identify(redacted(settings), usual, _PLAIN_CLASSES)
         implied = {key.replace(".init_args", ""): value for key, value in earlier_defaults(version, settings).items()}
         return {key: value for key, value in identity.items() if key not in implied or implied[key] != value}
 
@@ -223,7 +228,8 @@ class PrunelabCLI(LightningCLI):
             return Path(settings["output_dir"]).expanduser()
         network, method = settings["model"]["network"], settings["pruning"]["method"]
         model = Path(network).name if isinstance(network, str) else _class_name(network)
-        return Path("runs") / default_name(self._identity(settings, version), model, _class_name(method))
+        what = _class_name(method) if settings["stages"] is None else "stages"
+        return Path("runs") / default_name(self._identity(settings, version), model, what)
 
     def _plain(self, config: Namespace) -> dict[str, Any]:
         return yaml.safe_load(self.parser.dump(config, skip_unset=False))

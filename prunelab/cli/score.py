@@ -11,7 +11,7 @@ from prunelab.cli.config_files import read_yaml
 from prunelab.cli.estimate import offload_for_scoring
 from prunelab.cli.messages import naming_the_stage, reported
 from prunelab.cli.parser import PrunelabCLI
-from prunelab.cli.sections import OPTIONAL_CALLBACKS
+from prunelab.cli.sections import OPTIONAL_SECTIONS
 from prunelab.cli.summary import print_scores
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
@@ -22,11 +22,10 @@ from prunelab.models.batches import first_samples
 from prunelab.models.pretrained import trusting
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.inputs import input_hashes
-from prunelab.runs.migrations import version_of
 from prunelab.runs.result import RunResult
 from prunelab.training.module import PrunableModule
 
-_IDLE_KEYS = ["pruning", *OPTIONAL_CALLBACKS, "checkpoint", "export"]
+_IDLE_KEYS = ["stages", "stages+", "pruning", *OPTIONAL_SECTIONS, "checkpoint", "export"]
 _IDLE_KEYS += [f"model.{key}" for key in ("network", "finetune", "learning_rate", "optimizer", "lr_schedule")]
 
 
@@ -105,7 +104,7 @@ def _with_settings_of(run: RunFolder, command: str, description: str, flags: lis
 
     def parsed(*between: str) -> PrunelabCLI:
         arguments = [f"--config={_scoring_settings(run.path)}", *between, *flags, f"--model.network={run.path}"]
-        return PrunelabCLI(command, description, arguments, version_of(run.result))
+        return PrunelabCLI(command, description, arguments, run.result.defaults_version)
 
     cli = parsed()
     is_limited = cli.settings["evaluate"]["max_samples"] is not None
@@ -147,6 +146,7 @@ def _scoring_settings(run: Path) -> str:
         ("trainer", "logger"),
     ):
         config[section].pop(key, None)
+    config.pop("stages", None)
     return json.dumps(config, ensure_ascii=False)
 
 

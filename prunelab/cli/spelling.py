@@ -1,31 +1,23 @@
 """Take settings as people write them: in another letter case, or as a percentage."""
 
-import inspect
 import json
 import re
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
-
-import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from typing import Any
 
 import prunelab
 from prunelab.cli.config_files import parse_yaml, plain_key, read_yaml
-from prunelab.cli.sections import CALLBACKS, OPTIONAL_CALLBACKS, REQUIRED_SECTIONS
+from prunelab.cli.sections import OPTIONAL_SECTIONS, REQUIRED_SECTIONS
+from prunelab.cli.vocabulary import CLASS_PARTS, vocabulary
 from prunelab.compat.torch import tree_map
 from prunelab.core.errors import InputError
 from prunelab.core.secrets import REDACTED
+from prunelab.runs.migrations import renamed_classes
 
-_SECTIONS = (*REQUIRED_SECTIONS, *OPTIONAL_CALLBACKS)
+_SECTIONS = (*REQUIRED_SECTIONS, *OPTIONAL_SECTIONS)
 _TRUE_FOR_DEFAULTS = ("budget", "regrowth", "model.distillation")
-_CLASS_PARTS = ("class_path", "init_args", "dict_kwargs")
-_OTHER_KEYS = ("seed_everything", "output_dir", "config", *_CLASS_PARTS)
-_CLASS_KEYS = {"data", "pruning.method", "pruning.allocation", "pruning.policy"}
-_CLASS_KEYS |= {f"model.{key}" for key in ("finetune", "lr_schedule", "optimizer", "task")}
-_PATTERNS = ("unstructured", "row", "column", "neurons", "heads", "layers", "channels")
+
 _Path = tuple[str, ...]
 
 
@@ -75,7 +67,7 @@ class _Speller:
 
     def key(self, key: str, path: _Path) -> str:
         plain = plain_key(key)
-        is_ours = plain.rstrip("+") in _known().keys and self._is_own(path) and "sparsities" not in path
+        is_ours = plain.rstrip("+") in vocabulary().keys and self._is_own(path) and "sparsities" not in path
         return plain if is_ours else key
 
     def _is_own(self, path: _Path) -> bool:
@@ -88,14 +80,20 @@ class _Speller:
             return [self._value(item, path) for item in value]
         if isinstance(value, dict):
             return self._mapping(value, path)
-        if isinstance(value, float) and value.is_integer() and path and path[-1] in _known().counts - _known().shares:
+        if (
+            isinstance(value, float)
+            and value.is_integer()
+            and path
+            and path[-1] in vocabulary().counts - vocabulary().shares
+        ):
             return int(value) if self._is_own(path[:-1]) else value  # 1e4 steps
         if not isinstance(value, str) or not path:
             return value
         if REDACTED in value:
             raise InputError(f"{'.'.join(path)} held a secret, which wasn't saved. Put it back, or take the key out.")
-        if (setting := ".".join(_bare(path))) in _CLASS_KEYS or path[-1] == "class_path":
-            name = _known().classes.get(setting, {}).get(value.strip().lower(), value)
+        value, key = renamed_classes(value), _bare(path)[-1]
+        if path[-1] == "class_path" or (key in vocabulary().bases and self._is_own(_bare(path)[:-1])):
+            name = vocabulary().class_named(key, value)
             self._foreign[_bare(path)] = name not in prunelab.__all__ and not name.startswith("prunelab.")
             return name
         if path == ("model", "network") and _names_a_class(value):
@@ -104,9 +102,9 @@ class _Speller:
         if not self._is_own(path[:-1]):
             return value
         percent = re.fullmatch(r"(\d+\.?\d*) ?%", value.strip())
-        if percent and (path[-1] in _known().shares or "sparsities" in path):
+        if percent and (path[-1] in vocabulary().shares or "sparsities" in path):
             return float(f"{percent[1]}e-2")
-        return _known().choices.get(path[-1], {}).get(value.strip().lower(), value)
+        return vocabulary().choices.get(path[-1], {}).get(value.strip().lower(), value)
 
     def _mapping(self, mapping: dict[Any, Any], path: _Path) -> dict[str, Any]:
         result = {}
@@ -114,7 +112,7 @@ class _Speller:
         if (
             "class_path" in names
             and self._is_own(path[:-1])
-            and (loose := [name for name in names if name not in _CLASS_PARTS])
+            and (loose := [name for name in names if name not in CLASS_PARTS])
         ):
             where = ".".join(path)
             raise InputError(f"{where} has {loose[0]} beside class_path. Put it under {where}.init_args.")
@@ -136,44 +134,4 @@ def _names_a_class(name: str) -> bool:
 
 
 def _bare(path: _Path) -> _Path:
-    return tuple(part for part in path if part not in ("class_path", "init_args"))
-
-
-class _Known:
-    """The names and values that prunelab's own classes take."""
-
-    def __init__(self) -> None:
-        public = [value for name in prunelab.__all__ if inspect.isclass(value := getattr(prunelab, name))]
-        self.keys = {*_SECTIONS, *_OTHER_KEYS}
-        self.shares: set[str] = set()
-        self.counts: set[str] = set()
-        self.classes = {key: {cls.__name__.lower(): cls.__name__ for cls in public} for key in _CLASS_KEYS}
-        self.choices = {"pattern": {pattern: pattern for pattern in _PATTERNS}}
-        self.choices["targets"] = {preset: preset for preset in ("qv", "qkv", "attention", "all")}
-        # In full, as bitsandbytes has optimizers of the same names.
-        self.classes["model.optimizer"] = {name.lower(): f"torch.optim.{name}" for name in torch.optim.__all__}
-        for cls in (*public, *CALLBACKS.values(), Trainer, ModelCheckpoint):
-            for name, parameter in inspect.signature(cls.__init__).parameters.items():  # type: ignore[misc]
-                self.keys.add(name)
-                for leaf in _leaves(parameter.annotation):
-                    if leaf is float:
-                        self.shares.add(name)
-                    elif leaf is int:
-                        self.counts.add(name)
-                    elif isinstance(leaf, str):
-                        self.choices.setdefault(name, {})[leaf.lower()] = leaf
-
-
-@cache
-def _known() -> _Known:
-    return _Known()
-
-
-def _leaves(annotation: Any) -> Iterator[Any]:
-    """The types in an annotation, and the values of its Literals."""
-    if get_origin(annotation) is Literal:
-        yield from get_args(annotation)
-    elif get_args(annotation):
-        yield from (leaf for argument in get_args(annotation) for leaf in _leaves(argument))
-    elif not isinstance(annotation, str):
-        yield annotation
+    return tuple(part.rstrip("+") for part in path if part not in ("class_path", "init_args") and not part.isdecimal())

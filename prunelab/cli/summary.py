@@ -18,12 +18,16 @@ from prunelab.runs.folder import RunFolder
 from prunelab.runs.result import TASKS, Figures, RunResult, figure_text, metric_title, shown_metrics
 from prunelab.study.comparison import STAGES
 from prunelab.study.protocols import WINDOW_RULES
+from prunelab.study.stage_table import stage_table
 
 _LARGE_SHARE = 0.2
 
 
 def print_summary(folder: RunFolder) -> None:
     result = folder.result
+    if len(result.stages) > 1 or "stages.0" in result.identity:
+        titles, *rows = stage_table(result)
+        print_columns(titles, rows)
     console = print_table(_summary_rows(result))
     left_dense, losses = result.left_dense, {name: each["loss"] for name, each in result.metrics.items()}
     if (share := sum(left_dense.values())) >= _LARGE_SHARE:

@@ -1,1 +1,1 @@
-"""All that reaches into another library's internals, and the module names of earlier releases."""
+"""All that reaches into another library's internals."""

@@ -10,7 +10,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.trainer.call import _call_and_handle_interrupt
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import seed
 
 T = TypeVar("T")
@@ -29,6 +31,36 @@ _CheckpointConnector._select_ckpt_path = _remember_checkpoint  # type: ignore[me
 def resume_only_from(trainer: Trainer, path: Path | None) -> None:
     """Given no path under Slurm, Lightning takes any hpc_ckpt file in the working folder, whichever job left it."""
     vars(trainer._checkpoint_connector)["only_checkpoint"] = path
+
+
+def attach(trainer: Trainer, module: LightningModule, data: Any) -> None:
+    """As `fit` does first, so that the Trainer's data and device can be used outside it."""
+    trainer.state.fn = TrainerFn.FITTING
+    trainer.fit_loop.max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_data(module, datamodule=data)
+
+
+def run_in_processes(trainer: Trainer, work: Callable[[], None]) -> None:
+    """Start and join the Trainer's processes and set its data up, as `fit` would. Then do the work in each."""
+
+    def set_up_and_work() -> None:
+        trainer.strategy.setup_environment()
+        trainer._data_connector.prepare_data()
+        trainer.strategy.barrier()
+        datamodule_of(trainer).setup(stage=TrainerFn.FITTING)
+        work()
+
+    _call_and_handle_interrupt(trainer, set_up_and_work)
+
+
+def count_steps_from(trainer: Trainer, steps: int) -> None:
+    """The logs of a run's trainings share one x-axis."""
+    vars(trainer)["earlier_steps"] = steps
+
+
+def steps_so_far(trainer: Trainer) -> int:
+    return vars(trainer).get("earlier_steps", 0) + trainer.global_step
 
 
 def isolate_rng() -> AbstractContextManager[None]:
@@ -97,7 +129,7 @@ def wrap_training_loaders(trainer: Any, wrap: Callable[[Any], Any]) -> None:
 
 def align_logged_step(trainer: Trainer) -> None:
     """The logs' x-axis lags after a resume."""
-    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+    trainer.fit_loop.epoch_loop._batches_that_stepped = steps_so_far(trainer)
 
 
 def begin_epoch(trainer: Trainer, epoch: int) -> None:

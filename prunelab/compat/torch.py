@@ -11,7 +11,12 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily as unset_fake_temporarily,
 )
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_leaves as tree_leaves, tree_map as tree_map, tree_map_only as tree_map_only
+from torch.utils._pytree import (
+    register_pytree_node as register_pytree_node,
+    tree_leaves as tree_leaves,
+    tree_map as tree_map,
+    tree_map_only as tree_map_only,
+)
 
 has_avx512_bf16, has_amx = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None

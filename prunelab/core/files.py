@@ -136,3 +136,11 @@ def cache_folder() -> Path:
 def nearest_folder(path: Path) -> Path:
     """The path, or the first of its parents that exists."""
     return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    with atomic(target) as partial:
+        try:
+            os.link(source, partial)
+        except OSError:  # not every file system has hard links
+            shutil.copyfile(source, partial)

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Quantize = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4"]
 GROUP = 32
 _LEAST_SCALE = 2.0**-24  # float16's
 _INT4_SCALE_BITS = 5

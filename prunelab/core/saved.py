@@ -32,17 +32,17 @@ def read_checked(path: Path, key: str) -> dict[str, Any] | None:
 
 def streamed(path: Path, key: str) -> Iterator[tuple[str, Tensor]]:
     """The tensors under a key. What is read of a mapped file stays in memory until it closes, so it is reopened."""
-    tensors, read = _opened(path)[key], 0
+    tensors, read = opened(path)[key], 0
     for name in list(tensors):
         if read > _BYTES_AT_ONCE:
-            tensors, read = _opened(path)[key], 0
+            tensors, read = opened(path)[key], 0
         read += tensors[name].nbytes
         yield name, tensors[name]
 
 
 def readable(path: Path, key: str) -> dict[str, Any] | None:
     try:
-        saved = _opened(path)
+        saved = opened(path)
         saved[key]
     except Exception as error:  # a cut-off file fails in many ways
         _pass_over(path, f"can't be read ({type(error).__name__})")
@@ -69,7 +69,7 @@ def fingerprint(path: Path) -> str:
     return hashlib.sha256(str(sums).encode()).hexdigest()
 
 
-def _opened(path: Path) -> dict[str, Any]:
+def opened(path: Path) -> dict[str, Any]:
     # Linux refuses a private mapping that is larger than memory.
     is_large = sys.platform == "linux" and path.stat().st_size > psutil.virtual_memory().total / 2
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED) if is_large else nullcontext():
@@ -83,7 +83,7 @@ def _pass_over(path: Path, damage: str) -> None:
 
 def load_weights(network: nn.Module, path: Path) -> None:
     """From the state dict that a file has under `network`."""
-    saved = _opened(path)["network"]
+    saved = opened(path)["network"]
     if not any(map(is_spilled, network.parameters())) or saved.keys() != network.state_dict().keys():
         network.load_state_dict(saved)
         return

@@ -25,6 +25,7 @@ from prunelab.models.pretrained import (
     trusting,
 )
 from prunelab.models.slicing import take_shapes
+from prunelab.pruning.report import HISTORY
 from prunelab.runtime.semi_structured import to_semi_structured
 
 WEIGHTS = "model.safetensors"
@@ -138,6 +139,11 @@ def load_dense(path: str | os.PathLike[str], network: nn.Module | None, dtype: t
         _fill(network, stored)
         if names := (manifest or {})["id2label"]:
             vars(network)["id2label"] = {int(number): name for number, name in names.items()}
+        if manifest and manifest.get("origin") and manifest.get("lineage"):  # it has no name to find them by
+            vars(network)[HISTORY] = {
+                "parameters": manifest["origin"].get("parameters"),
+                "lineage": manifest["lineage"],
+            }
     except (OSError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{file} can't be loaded: {first_line(error, 2)}") from error
     return network.eval()

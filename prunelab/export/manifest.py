@@ -12,6 +12,7 @@ from prunelab.core.files import digest, read_versioned_json, write_json
 from prunelab.export.additions import describe_additions
 from prunelab.export.examples import InputShapes
 from prunelab.pruning.report import count_zeros
+from prunelab.runs.migrations import renamed_classes
 
 MANIFEST = "prunelab.json"
 FORMAT_VERSION = 1
@@ -57,4 +58,5 @@ def check_seal(folder: Path) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    return read_versioned_json(folder / MANIFEST, FORMAT_VERSION) if (folder / MANIFEST).is_file() else None
+    file = folder / MANIFEST
+    return renamed_classes(read_versioned_json(file, FORMAT_VERSION)) if file.is_file() else None

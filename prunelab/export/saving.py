@@ -18,6 +18,7 @@ from prunelab.finetune.extension import base_of
 from prunelab.models.batches import leading
 from prunelab.models.weights import refuse_adapters
 from prunelab.pruning.masks import Masks
+from prunelab.pruning.report import HISTORY
 
 
 def save(
@@ -49,9 +50,7 @@ def save(
     if format == "onnx" and example is None:
         raise InputError("The format onnx needs the shapes of the inputs. Pass example=batch.")
     refuse_adapters(network)
-    name = getattr(base_of(network), "name_or_path", None)
-    origin = name and ((read_manifest(Path(name)) or {}).get("origin") or {"name": public_name(name)})
-    provenance = Provenance(details={"origin": origin or None}, own_tokenizer=tokenizer is None)
+    provenance = Provenance(details=_ancestry(base_of(network)), own_tokenizer=tokenizer is None)
     tokenizer = tokenizer or find_tokenizer(network, None, None, None)
     formats.check(network, tokenizer)
     sample = None if example is None else leading(example, 1)
@@ -61,3 +60,13 @@ def save(
         write_export(source, network, None, tokenizer, provenance, sample)
         if source != path:
             formats.convert(source, format, path, None if is_pretrained(network) else blank_copy(network).cpu())
+
+
+def _ancestry(network: nn.Module) -> dict[str, Any]:
+    """What the export that it was loaded from records, and the stages that it has been through since."""
+    name, history = getattr(network, "name_or_path", None), vars(network).get(HISTORY, {})
+    earlier = (read_manifest(Path(name)) if name else None) or {}
+    origin = earlier.get("origin") or {"name": public_name(name) if name else type(network).__name__}
+    if history:
+        origin = {"parameters": history["parameters"]} | origin
+    return {"origin": origin, "lineage": earlier.get("lineage", []) + history.get("lineage", [])}

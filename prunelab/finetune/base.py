@@ -12,9 +12,16 @@ from prunelab.pruning.masks import Masks
 
 
 class Finetune(ABC):
-    """Decides which parameters train. It changes the network in place and holds no state of its own."""
+    """Decides which parameters train. It changes the network in place and holds no state of its own.
+
+    Attributes:
+        freezes_weights: Whether the network's matrices stay as they are, so that checkpoints can leave them out.
+        narrows_frozen: Whether they are held in the dtype that the model came in meanwhile.
+    """
 
     default_learning_rate: ClassVar[float] = 1e-4
+    freezes_weights: ClassVar[bool] = False
+    narrows_frozen: ClassVar[bool] = False
 
     def check(self, network: nn.Module) -> None:  # noqa: B027
         """Raise InputError if this network can't be fine-tuned so. Runs before any work."""

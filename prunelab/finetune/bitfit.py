@@ -27,6 +27,8 @@ class BitFit(Finetune):
 
     default_learning_rate = 1e-3
 
+    freezes_weights = True
+
     def __post_init__(self) -> None:
         check_choice("model.finetune.biases", self.biases, Biases)
 

@@ -35,6 +35,8 @@ class Extended(nn.Module):
 class Extension(Finetune):
     """A dataclass whose fields the export stores, so that `load` can build the same additions."""
 
+    freezes_weights = True
+
     @abstractmethod
     def extend(self, network: nn.Module) -> Extended:
         """Build the additions. Their values come later, from `initialise` or from an export."""

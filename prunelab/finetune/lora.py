@@ -18,7 +18,7 @@ from prunelab.models.scope import Patterns, as_patterns, find_scope
 from prunelab.models.targets import Target, is_conv1d_projection, is_projection
 from prunelab.pruning.masks import Masks
 
-_PRESETS = {"qv": QUERY | VALUE | FUSED, "qkv": QUERY | KEY | VALUE | FUSED, "attention": set(), "all": set()}
+PRESETS = {"qv": QUERY | VALUE | FUSED, "qkv": QUERY | KEY | VALUE | FUSED, "attention": set(), "all": set()}
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class LoRA(Finetune):
     alpha: float = 16.0
     dropout: float = 0.0
     targets: Patterns = None
+
+    freezes_weights = True
+    narrows_frozen = True
 
     def __post_init__(self) -> None:
         check_at_least("model.finetune.rank", self.rank, 1)
@@ -80,10 +83,10 @@ class LoRA(Finetune):
 
     def _layers(self, network: nn.Module) -> tuple[list[Target], list[Target]]:
         """The selected layers that can be adapted, and the others."""
-        if isinstance(self.targets, str) and self.targets in _PRESETS:
+        if isinstance(self.targets, str) and self.targets in PRESETS:
             layers, others = linear_layers(network)
             if self.targets != "all":
-                attention, names = attention_layers(network), _PRESETS[self.targets]
+                attention, names = attention_layers(network), PRESETS[self.targets]
                 layers = [t for t in layers if t.module in attention and (not names or _last_name(t) in names)]
                 others = []
         else:

@@ -1,7 +1,8 @@
 """Calling a network on a batch: a tensor, a tuple or a dict."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from types import MethodType
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.compat.torch import tree_leaves, tree_map_only
+from prunelab.compat.torch import register_pytree_node, tree_leaves, tree_map_only
 from prunelab.core.errors import InputError
 
 LABEL_KEYS = ("labels", "label")
@@ -17,6 +18,22 @@ REFERENCES = "reference_bytes"  # each example's target text in UTF-8, padded as
 NOT_INPUTS = (*LABEL_KEYS, REFERENCES)
 _MEDIA_KEYS = ("pixel_values", "input_features", "input_values")
 _MASK_KEYS = ("attention_mask", "decoder_attention_mask")
+
+
+@dataclass
+class OwnBatch:
+    """A batch of any shape, with the function that runs a network on it."""
+
+    content: Any
+    run: Callable[[nn.Module, Any], Any]
+    samples: int
+
+
+register_pytree_node(
+    OwnBatch,
+    lambda batch: ([batch.content], (batch.run, batch.samples)),
+    lambda children, rest: OwnBatch(next(iter(children)), *rest),
+)
 
 
 def plain(batch: Any) -> Any:
@@ -39,16 +56,21 @@ def moved(value: Any, device: torch.device) -> Any:
 
 
 def sample_count(batch: Any) -> int:
-    return len(main_input(batch))
+    return batch.samples if isinstance(batch, OwnBatch) else len(main_input(batch))
 
 
 def main_input(batch: Any) -> Tensor:
     """The token ids, or else the first tensor."""
+    if isinstance(batch, OwnBatch):
+        return main_input(batch.content) if divisible(batch) else torch.empty(batch.samples)
     return first_tensor(batch.get("input_ids", batch) if isinstance(batch, Mapping) else batch)
 
 
 def divisible(batch: Any) -> bool:
     """Whether each tensor has a row for each sample. A text's images needn't, even where the counts agree."""
+    if isinstance(batch, OwnBatch):
+        leaves = tree_leaves(batch.content)
+        return all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves) and divisible(batch.content)
     if isinstance(batch, Mapping) and "input_ids" in batch and any(key.startswith(_MEDIA_KEYS) for key in batch):
         return False
     count = sample_count(batch)
@@ -67,6 +89,8 @@ def pieces(batch: Any, size: int) -> list[Any]:
 
 
 def sliced(batch: Any, start: int, stop: int) -> Any:
+    if isinstance(batch, OwnBatch):
+        return OwnBatch(sliced(batch.content, start, stop), batch.run, len(range(batch.samples)[start:stop]))
     count = sample_count(batch)
     return tree_map_only(
         Tensor, lambda tensor: tensor[start:stop] if tensor.shape[:1] == (count,) else tensor, plain(batch)
@@ -96,7 +120,8 @@ def split_by_tokens(batches: Iterable[Any], tokens: int) -> Iterator[Any]:
 def unpadded(batches: Iterable[Any]) -> Iterator[Any]:
     """Padded batches of text as single samples. Once tokens are routed to experts, no mask tells which are padding."""
     for batch in batches:
-        if not (real_tokens(batch) and divisible(batch)) or any(key.startswith("decoder_") for key in batch):
+        is_padded = isinstance(batch, Mapping) and real_tokens(batch) and divisible(batch)
+        if not is_padded or any(key.startswith("decoder_") for key in batch):
             yield batch
             continue
         for sample in pieces(batch, 1):
@@ -107,6 +132,7 @@ def unpadded(batches: Iterable[Any]) -> Iterator[Any]:
 
 def real_tokens(batch: Any) -> list[Tensor]:
     """The batch's masks that have any padding: (samples, positions), False there. A decoder has one of its own."""
+    batch = batch.content if isinstance(batch, OwnBatch) else batch
     masks = [batch.get(key) for key in _MASK_KEYS] if isinstance(batch, Mapping) else []
     return [mask.bool() for mask in masks if mask is not None and mask.ndim == 2 and not mask.all()]
 
@@ -122,6 +148,8 @@ def call(network: nn.Module, batch: Any) -> Any:
 
     A dict gives keyword arguments. A tuple gives as many positional arguments as `forward` requires.
     """
+    if isinstance(batch, OwnBatch):
+        return batch.run(network, batch.content)
     if isinstance(batch, Mapping):
         named = {key: value for key, value in batch.items() if key not in NOT_INPUTS}
         inputs, keywords = _bind_dict(network, named, batch)

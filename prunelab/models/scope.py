@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -43,6 +43,17 @@ class Scope:
 
 def _is_matrix(weight: Tensor) -> bool:
     return sum(size > 1 for size in weight.shape) > 1
+
+
+class Selection(NamedTuple):
+    """The patterns that choose a scope."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+
+def selection_of(include: Patterns, exclude: Patterns) -> Selection:
+    return Selection(as_patterns(include), as_patterns(exclude))
 
 
 def as_patterns(patterns: Patterns) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from prunelab.core.files import check_version
 from prunelab.core.notes import note, reported_together
 from prunelab.core.saved import read_checked, save_tensors, streamed
+from prunelab.pruning.calibration.segments import Segment
+from prunelab.pruning.masks import Masks, pack_bits, unpack_bits
 
 _FORMAT_VERSION = 1
 
@@ -47,3 +49,21 @@ class Journal:
         """The result of `work`, from this attempt or an earlier one. `keep` copies a tensor out of its file."""
         saved = self.recall(name)
         return self.record(name, work) if saved is None else {key: keep(tensor) for key, tensor in saved}
+
+    def change_once(self, index: int, segment: Segment, masks: Masks, change: Callable[[], None]) -> None:
+        """Change a block's weights and masks, or take them from an earlier attempt that finished it."""
+        buffers = [buffer for target in segment.targets for buffer in target.module.buffers()]
+        weights = {str(place): tensor.detach() for place, tensor in enumerate([*segment.own_parameters(), *buffers])}
+
+        def work() -> dict[str, Tensor]:
+            change()
+            return weights | {target.path: pack_bits(masks[target.path]) for target in segment.targets}
+
+        saved = self.recall(f"block-{index:03}")
+        if saved is None:
+            self.record(f"block-{index:03}", work)
+        for key, tensor in saved or ():
+            if key in weights:
+                weights[key].copy_(tensor)
+            else:
+                masks[key].copy_(unpack_bits(tensor, masks[key].shape))

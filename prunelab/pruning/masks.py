@@ -45,21 +45,23 @@ class Masks(nn.Module):
     def cover(self, network: nn.Module, targets: Iterable[Target]) -> None:
         """Start afresh from the zeros in the targets, and in any other layer that arrives partly pruned."""
         self._buffers.clear()
-        self._targets = {target.path: target for target in targets}
+        self._targets = {}
+        self.extend(targets)
         covered = {target.weight for target in self._targets.values()}
         modules = dict(network.named_modules(remove_duplicate=False))
         for path, weight in network.named_parameters():
-            other_layer = weight not in covered and weight.ndim > 1 and (other := target_at(path, modules)).known
-            if other_layer and 0 < other.values().count_nonzero() < weight.numel():
-                self._targets[path] = other
-        spill = spiller(self.on_disk)
-        for path, target in self._targets.items():
-            self.register_buffer(_buffer_name(path), spill(target.values() != 0), persistent=False)
+            if weight not in covered and weight.ndim > 1:
+                other = target_at(path, modules)
+                if other.known and 0 < other.values().count_nonzero() < weight.numel():
+                    self.extend([other])
 
-    def refresh(self) -> None:
-        """Start afresh from the zeros in the same weights, after they were replaced."""
-        for path, target in self._targets.items():
-            self[path].copy_(target.values() != 0)
+    def extend(self, targets: Iterable[Target]) -> None:
+        """Give those that have no mask one, from their zeros."""
+        spill = spiller(self.on_disk)
+        for target in targets:
+            if target.path not in self._targets:
+                self._targets[target.path] = target
+                self.register_buffer(_buffer_name(target.path), spill(target.values() != 0), persistent=False)
 
     def follow_weights(self) -> None:
         """Shard each mask, or make it whole, as its weight is now."""

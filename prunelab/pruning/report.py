@@ -1,11 +1,16 @@
 """What pruning did: zeros counted from the weights, what was left alone, fallbacks and time."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 
-from prunelab.compat.torch import whole
+from prunelab.compat.torch import tree_map, whole
+from prunelab.core.secrets import redacted
 from prunelab.models.scope import Scope
+
+HISTORY = "_prunelab_history"  # on a network that has been through stages, until `save` writes it down
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,41 @@ class LayerCount:
     name: str
     size: int
     zeros: int
+
+
+@dataclass(kw_only=True)
+class StageReport:
+    """A model after one stage.
+
+    Attributes:
+        name: The stage's class, and `title` the same with its main settings.
+        sparsity: The share of the targeted weights that are pruned.
+        packed_bytes: The size of its parameters in the packed format.
+        metrics: On the test split, in a run that is scored.
+        steps: The optimizer steps of a Train.
+        reused: Whether another run did the work.
+    """
+
+    name: str
+    title: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    parameters: int | None = None
+    sparsity: float | None = None
+    packed_bytes: int | None = None
+    seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+    steps: int = 0
+    reused: bool = False
+
+    def for_export(self) -> dict[str, Any]:
+        """With nothing that comes from the data or the machine, and without the user's folders and secrets."""
+        public = redacted(tree_map(_without_folders, self.settings))
+        facts = {"name": self.name, "settings": public, "parameters": self.parameters, "sparsity": self.sparsity}
+        return facts | ({"steps": self.steps} if self.steps else {})
+
+
+def _without_folders(value: Any) -> Any:
+    return re.sub(r"[^\s=(\[,]*[/\\]", "", value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -26,6 +66,7 @@ class PruningReport:
         notes: Each fallback, with the layers that it applied to.
         seconds: The time taken to `calibrate` and to `prune`.
         rounded_zeros: How many weights quantising has rounded to zero. The other figures leave them out.
+        stages: The model after each stage.
     """
 
     layers: list[LayerCount]
@@ -34,6 +75,7 @@ class PruningReport:
     notes: dict[str, list[str]]
     seconds: dict[str, float]
     rounded_zeros: int = 0
+    stages: list[StageReport] = field(default_factory=list)
 
     @property
     def sparsity(self) -> float:

@@ -32,7 +32,7 @@ def off_grid(targets: list[Target], grid: Grid) -> list[Target]:
 def compensated(weight: Tensor, mask: Tensor, inputs: InputStatistics, grid: Grid) -> Tensor:
     """GPTQ's sweep (Frantar et al., 2022), in which a pruned weight is one that always rounds to zero."""
     weight = weight.to(torch.float32)
-    swept, _ = SparseGPT().sweep(weight, inputs, Quota(Unstructured(), 0, mask), grid)
+    swept, _ = SparseGPT().solve_on_grid(weight, inputs, Quota(Unstructured(), 0, mask), grid)
     return descended(weight, swept, mask, inputs, grid)
 
 

@@ -1,22 +1,20 @@
 """One step of masking from start to end: allocate, calibrate, solve, reconstruct."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from prunelab.core.errors import InputError
-from prunelab.core.grids import Grid
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute
 from prunelab.core.progress import progress_bar, timing
 from prunelab.models.batches import split_by_tokens
 from prunelab.models.blocks import find_blocks
-from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
 from prunelab.pruning.allocations.base import Survey, unit_counts
 from prunelab.pruning.allocations.by_shape import Uniform
@@ -28,36 +26,31 @@ from prunelab.pruning.calibration.observation import gather, trace
 from prunelab.pruning.calibration.segments import Segment, count_segments, walk
 from prunelab.pruning.calibration.statistics import InputStatistics, Need, Needs, Statistic
 from prunelab.pruning.journal import Journal
-from prunelab.pruning.masks import Masks, pack_bits, unpack_bits
-from prunelab.pruning.methods.admm import ADMM
-from prunelab.pruning.methods.base import ScoredMethod, solves_as
-from prunelab.pruning.methods.scored import Minitron, Random
-from prunelab.pruning.methods.sparsegpt import SparseGPT
+from prunelab.pruning.methods.base import ScoredMethod
 from prunelab.pruning.patterns.quota import Quota
-from prunelab.pruning.patterns.shapes import Group, NOfM, Pattern, Unstructured
+from prunelab.pruning.patterns.shapes import NOfM, Pattern
 from prunelab.pruning.reconstruction import reconstruct
-from prunelab.pruning.rounding import compensated, descended, divides, off_grid, round_segment
+from prunelab.pruning.rounding import compensated, descended, divides, round_segment
 from prunelab.pruning.settings import Settings
+from prunelab.pruning.workspace import Workspace
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PruningStep:
     """Raises a network's sparsity once. Statistics are gathered afresh, from the network as it is now."""
 
-    store: WeightStore
+    workspace: Workspace
     settings: Settings
-    targets: list[Target]
-    masks: Masks
-    calibration: Calibration
+    batches: list[Any]
     compute: Compute
     training_sums: list[Totals]
-    seconds: dict[str, float]
-    show_progress: bool
     journal: Journal
-    grid: Grid | None = None
+    show_progress: bool
 
     def __post_init__(self) -> None:
-        self.pattern, self.batches = cast(Pattern, self.settings.pattern), list(self.calibration.batches)
+        self.store, self.masks, self.seconds = self.workspace.store, self.workspace.masks, self.workspace.seconds
+        self.targets = self.workspace.scopes[self.settings.selection].targets
+        self.pattern, self.grid = cast(Pattern, self.settings.pattern), self.settings.grid
         self.bar = partial(progress_bar, shown=self.show_progress)
         self.parts = {target: self._parts(target) for target in self.targets}
         self._totals = dict(zip(map(id, self.settings.needs.from_training), self.training_sums, strict=True))
@@ -67,25 +60,10 @@ class PruningStep:
         self._measure_gradients(self.settings.needs)
         plan = self.journal.once("counts", lambda: {t.path: torch.tensor(n) for t, n in self._counts(sparsity).items()})
         counts = {target: int(plan[target.path]) for target in self.targets}
-        if changes := any(count > self.pattern.removed(self.masks.matrix(target)) for target, count in counts.items()):
-            self._prune_to(self._by_part(counts), self._weighs_outputs(sparsity))
-        return changes
-
-    def finish_rounding(self, grid: Grid) -> None:
-        """The layers that solving didn't leave on the grid."""
-        if not (targets := off_grid(self.targets, grid)):
-            return
-        if self.batches:
-            with closing(walk(self.store, targets, self.batches, self.compute, False)) as segments:
-                total = count_segments(self.store.network, targets)
-                for index, segment in enumerate(self.bar("Quantising", "block", items=segments, total=total)):
-                    self._prune_or_recall(
-                        f"block-{index:03}", segment, partial(round_segment, segment, self.masks, grid)
-                    )
-            return
-        note("With no calibration, each weight was rounded to the nearest level. SparseGPT and ADMM lose less")
-        for target in self.bar("Quantising", "layer", items=targets):
-            target.assign(grid.nearest(target.matrix()))
+        if all(count <= self.pattern.removed(self.masks.matrix(target)) for target, count in counts.items()):
+            return False
+        self._prune_to(self._by_part(counts), self._weighs_outputs(sparsity))
+        return True
 
     def _counts(self, sparsity: float) -> dict[Target, int]:
         settings = self.settings
@@ -102,7 +80,8 @@ class PruningStep:
         )
         allocation = settings.allocation
         if isinstance(settings.pattern, NOfM) and not isinstance(allocation, Uniform):
-            note(f"Sensitivity was ignored, because pattern {settings.pattern} fixes every layer's sparsity")
+            name = type(allocation).__name__
+            note(f"{name} was ignored, because pattern {settings.pattern} fixes every layer's sparsity")
             allocation = Uniform()
         sparsities = allocation.allocate(survey, sparsity)
         if wrong := [target.name for target in self.targets if not 0 <= sparsities.get(target, -1) <= 1]:
@@ -127,18 +106,13 @@ class PruningStep:
 
     def _weighs_outputs(self, sparsity: float) -> bool:
         settings, method, pattern = self.settings, self.settings.method, self.pattern
-        if not settings.options.weigh_outputs or settings.reconstruction:
-            return settings.options.weigh_outputs
-        if isinstance(pattern, NOfM):
-            rows_apart = sparsity >= pattern.sparsity and not isinstance(method, ADMM)
-        else:
-            rows_apart = isinstance(pattern, Unstructured) and getattr(method, "compares", None) is Group.ROW
-        if idle := rows_apart or isinstance(method, Random | Minitron):
-            note(
-                f"pruning.weigh_outputs has no effect, as {type(method).__name__} with pattern {pattern} doesn't weigh "
-                "one output's weights against another's. Use ADMM, or add pruning.reconstruction"
-            )
-        return not idle
+        if not settings.weigh_outputs or settings.reconstruction or method.weighs_outputs(pattern, sparsity):
+            return settings.weigh_outputs
+        note(
+            f"pruning.weigh_outputs has no effect, as {type(method).__name__} with pattern {pattern} doesn't weigh "
+            "one output's weights against another's. Use ADMM, or add pruning.reconstruction"
+        )
+        return False
 
     def _prune_to(self, counts: dict[Target, int], weigh_outputs: bool) -> None:
         settings = self.settings
@@ -151,29 +125,13 @@ class PruningStep:
         total = count_segments(self.store.network, self.targets)
         with self._walk(settings.follows_dense) as segments:
             for index, segment in enumerate(self.bar("Pruning", "block", items=segments, total=total)):
-                self._prune_or_recall(
-                    f"block-{index:03}", segment, partial(self._prune_segment, segment, counts, importance)
-                )
-
-    def _prune_or_recall(self, name: str, segment: Segment, prune: Callable[[], None]) -> None:
-        """A block that an earlier attempt finished is only run forward again, for the inputs of the next."""
-        buffers = (buffer for target in segment.targets for buffer in target.module.buffers())
-        weights = {str(index): tensor.detach() for index, tensor in enumerate([*segment.own_parameters(), *buffers])}
-
-        def work() -> dict[str, Tensor]:
-            prune()
-            return weights | {target.path: pack_bits(self.masks[target.path]) for target in segment.targets}
-
-        if (saved := self.journal.recall(name)) is None:
-            self.journal.record(name, work)
-        for key, tensor in saved or ():
-            place = weights[key] if key in weights else self.masks[key]
-            place.copy_(tensor if key in weights else unpack_bits(tensor, place.shape))
+                work = partial(self._prune_segment, segment, counts, importance)
+                self.journal.change_once(index, segment, self.masks, work)
 
     def _prune_segment(self, segment: Segment, counts: dict[Target, int], importance: Importance) -> None:
         settings = self.settings
         parts = [part for target in segment.targets for part in self.parts[target]]
-        if settings.options.dense_targets:
+        if settings.dense_targets:
             layers = aim_at_dense(segment, trace(segment, parts), settings.needs.all)
         else:
             layers = ((t, t.matrix(), inputs) for t, inputs in self._statistics(segment, parts, settings.needs))
@@ -185,9 +143,7 @@ class PruningStep:
                 if not reconstruct(segment, self.masks, settings.reconstruction, metric):
                     names = (target.name for target in segment.targets)
                     note("Reconstruction raised the block's error, so it was undone", *names)
-                if (
-                    self.grid and settings.needs.gram
-                ):  # before the next block is fitted, so that it can make up for this
+                if self.grid and settings.needs.gram:  # now, so that the next block can make up for it
                     round_segment(segment, self.masks, self.grid)
 
     def _solve(
@@ -195,21 +151,23 @@ class PruningStep:
     ) -> None:
         method, pattern = self.settings.method, self.pattern
         quota = Quota(pattern, count, self.masks.matrix(target))
-        if count <= pattern.removed(quota.mask) and not self.settings.options.dense_targets:
+        if count <= pattern.removed(quota.mask) and not self.settings.dense_targets:
             return
         inputs = self._with_gradients(target, inputs, self.settings.needs)
         with timing(self.seconds, "prune"):
             weight = weight if isinstance(method, ScoredMethod) else weight.float()  # the statistics' dtype
-            rounds = self.settings.needs.gram and not self.settings.reconstruction
-            grid, outputs = self.grid if self.grid and rounds and divides(target) else None, importance.of_layer(target)
-            if grid and outputs is None and isinstance(method, SparseGPT) and solves_as(method, SparseGPT):
-                solved, mask = method.sweep(weight, inputs, quota, grid)
+            rounds_now = self.grid and self.settings.needs.gram and not self.settings.reconstruction
+            grid = self.grid if rounds_now and divides(target) else None
+            outputs = importance.of_layer(target)
+            if grid and outputs is None and method.solves_on_grid:
+                solved, mask = method.solve_on_grid(weight, inputs, quota, grid)
                 solved, grid = descended(weight, solved, mask, inputs, grid), None
             elif outputs is None:
                 solved, mask = method.solve(weight, inputs, quota)
             else:
                 solved, mask = method.solve_weighed(weight, inputs, quota, outputs)
-            if fault := quota.fault_in(mask):
+            fault = quota.fault_in(mask)
+            if fault:
                 raise InputError(
                     f"{type(method).__name__}.solve gave {target.name} a mask that {fault}. "
                     "Make it with quota.select(scores)."
@@ -251,7 +209,8 @@ class PruningStep:
 
     def _measure_gradients(self, needs: Needs) -> None:
         for kind in (kind for kind in needs.from_calibration if id(kind) not in self._totals):
-            self._totals[id(kind)] = measure_gradients(kind, self.store, self.targets, self.calibration)
+            calibration = Calibration(self.store.network, self.batches, self.workspace.loss)
+            self._totals[id(kind)] = measure_gradients(kind, self.store, self.targets, calibration)
 
     def _with_gradients(self, target: Target, inputs: InputStatistics, needs: Needs) -> InputStatistics:
         own = []

@@ -19,7 +19,8 @@ from prunelab.export.loading import EXPORT_FOLDER
 from prunelab.runs.environment import peak_memory_bytes
 from prunelab.runs.identity import Identity, differences
 from prunelab.runs.inputs import Inputs, changed_inputs
-from prunelab.runs.result import DEFAULTS_VERSION, RunResult, Stage
+from prunelab.runs.migrations import DEFAULTS_VERSION
+from prunelab.runs.result import Phase, RunResult
 
 RUN_KEY = "prunelab_run"  # in a checkpoint, the id of the run that saved it
 
@@ -53,16 +54,16 @@ class RunFolder:
         if self.writes:
             result.write(self.result_file)
 
-    def enter(self, stage: Stage) -> None:
-        self.result.stage = stage
+    def enter(self, phase: Phase) -> None:
+        self.result.stage = phase
         self.save()
 
     @contextmanager
-    def stage(self, stage: Stage) -> Iterator[None]:
-        """Time a stage. If it fails, the result still names it."""
+    def phase(self, phase: Phase) -> Iterator[None]:
+        """Time some work. If it fails, the result still names it."""
         outer = self.result.stage
-        self.enter(stage)
-        with timing(self.result.seconds, stage):
+        self.enter(phase)
+        with timing(self.result.seconds, phase):
             yield
         self.enter(outer)
 

@@ -1,4 +1,4 @@
-"""The first, dense model behind a run, however many runs lie between them."""
+"""The first, dense model behind a run, and the stages since, however many runs lie between them."""
 
 from pathlib import Path
 from typing import Any, cast
@@ -6,27 +6,42 @@ from typing import Any, cast
 from prunelab.export.formats import PATHS
 from prunelab.export.loading import export_in
 from prunelab.export.manifest import read_manifest
-from prunelab.runs.migrations import first_model_of, version_of
-from prunelab.runs.result import DEFAULTS_VERSION, Origin, RunResult
+from prunelab.runs.migrations import origin_of
+from prunelab.runs.result import Origin, RunResult
 
 
 def inherited_origin(network: str) -> Origin | None:
     """None unless `network` is a run or an export whose model has been pruned, shrunk or quantised."""
-    path = Path(network).expanduser()
-    run = path.parent if path.name in PATHS.values() else path
-    if not (run / "result.json").is_file():
-        origin = (read_manifest(Path(export_in(network))) or {}).get("origin")
-        return cast(Origin, origin | {"inherited": True}) if origin and "parameters" in origin else None
-    result = RunResult.read(run / "result.json")
-    found: Any = result.origin
-    if version_of(result) < DEFAULTS_VERSION:
-        parent = result.identity["model.network"]
-        is_other = Path(parent).exists() and not Path(parent).resolve().is_relative_to(run.resolve())
-        found = (inherited_origin(parent) if is_other else None) or first_model_of(result)
-    return found and found | {"inherited": True}
+    run = _run_of(network)
+    if run is None:
+        origin = _manifest(network).get("origin")
+    else:
+        origin = origin_of(RunResult.read(run / "result.json"), run, inherited_origin)
+    return cast(Origin, origin | {"inherited": True}) if origin and "parameters" in origin else None
+
+
+def inherited_stages(network: str) -> list[dict[str, Any]]:
+    """Those that made a run's model or an export."""
+    lineage, run = _manifest(network).get("lineage"), _run_of(network)
+    if lineage is not None or run is None:
+        return lineage or []
+    result = RunResult.read(run / "result.json")  # of a run whose export has no lineage
+    parent = result.identity["model.network"]
+    has_parent = Path(parent).exists() and not Path(parent).resolve().is_relative_to(run.resolve())
+    return (inherited_stages(parent) if has_parent else []) + result.lineage
 
 
 def for_export(origin: Origin) -> dict[str, Any]:
     """Without the user's paths."""
     is_hub = origin.get("network") == origin["name"] and "/" in origin["name"]
     return {key: value for key, value in origin.items() if key != "inherited" and (key != "network" or is_hub)}
+
+
+def _run_of(network: str) -> Path | None:
+    path = Path(network).expanduser()
+    run = path.parent if path.name in PATHS.values() else path
+    return run if (run / "result.json").is_file() else None
+
+
+def _manifest(network: str) -> dict[str, Any]:
+    return read_manifest(Path(export_in(network))) or {}

@@ -9,13 +9,14 @@ from prunelab.core.files import read_versioned_json, write_json
 from prunelab.core.notes import Notes, note
 from prunelab.data.protocol import RunProtocol
 from prunelab.export.checksums import Exports
-from prunelab.pruning.report import LayerCount
+from prunelab.pruning.report import LayerCount, StageReport
 from prunelab.runs.identity import Identity
+from prunelab.runs.migrations import DEFAULTS_VERSION, migrated_result
 
 FORMAT_VERSION = 1
-DEFAULTS_VERSION = 3  # migrations.py has the earlier ones
 
-Stage = Literal["check", "evaluate", "prune", "finetune", "export", "done"]
+
+Phase = Literal["check", "evaluate", "prune", "finetune", "export", "done"]
 Figures = dict[str, float]
 TASKS = "tasks."  # figures are flat in memory, as tasks.<task>.<metric>, and nested in the file
 
@@ -53,10 +54,11 @@ class RunResult:
 
     format_version: int = FORMAT_VERSION
     status: Literal["running", "complete", "interrupted", "failed"] = "running"
-    stage: Stage = "check"
+    stage: Phase = "check"
     error: str | None = None
     sparsity: Sparsity = field(default_factory=Sparsity)
     metrics: dict[str, Figures] = field(default_factory=dict)
+    stages: list[StageReport] = field(default_factory=list)
     seconds: Figures = field(
         default_factory=lambda: dict.fromkeys(("calibrate", "prune", "finetune", "evaluate", "export"), 0.0)
     )
@@ -66,9 +68,11 @@ class RunResult:
     notes: Notes = field(default_factory=dict)
     identity: Identity = field(default_factory=dict)
     inputs: dict[str, str | None] = field(default_factory=dict)
-    defaults_version: int | None = None
+    defaults_version: int = DEFAULTS_VERSION
     run_id: str | None = None
     origin: Origin | None = None
+    start: dict[str, Any] | None = None
+    earlier_stages: list[dict[str, Any]] | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     wandb_id: str | None = None
     reused: list[str] | None = None
@@ -89,10 +93,11 @@ class RunResult:
 
     @classmethod
     def read(cls, path: Path) -> "RunResult":
-        content = read_versioned_json(path, FORMAT_VERSION)
+        content = migrated_result(read_versioned_json(path, FORMAT_VERSION))
         result = cls(**{each.name: content.pop(each.name) for each in fields(cls) if each.name in content})
         result.unknown, result.layers = content, [LayerCount(**cast(Any, layer)) for layer in result.layers]
-        for figures in result.metrics.values():
+        result.stages = [StageReport(**cast(Any, stage)) for stage in result.stages]
+        for figures in [*result.metrics.values(), *(stage.metrics for stage in result.stages)]:
             for task, own in cast(Any, figures.pop("tasks", {})).items():
                 figures.update({f"{TASKS}{task}.{metric}": value for metric, value in own.items()})
             figures.update({name: math.nan for name, value in figures.items() if value is None})
@@ -101,11 +106,21 @@ class RunResult:
     def write(self, path: Path) -> None:
         content = {key: value for key, value in asdict(self).items() if value is not None or key == "error"}
         unknown = content.pop("unknown")
-        for figures in content["metrics"].values():
+        for figures in [*content["metrics"].values(), *(stage["metrics"] for stage in content["stages"])]:
             for key in [key for key in figures if key.startswith(TASKS)]:
                 task, _, metric = key.removeprefix(TASKS).rpartition(".")
                 figures.setdefault("tasks", {}).setdefault(task, {})[metric] = figures.pop(key)
         write_json(path, content | unknown, self.is_private)
+
+    @property
+    def lineage(self) -> list[dict[str, Any]]:
+        """The stages that made its model, in this run and in those before."""
+        return [*(self.earlier_stages or ()), *(stage.for_export() for stage in self.stages)]
+
+    @property
+    def has_todays_defaults(self) -> bool:
+        """A run keeps those that it began with."""
+        return self.defaults_version == DEFAULTS_VERSION
 
     @property
     def starts_pruned(self) -> bool:

@@ -182,9 +182,7 @@ def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None)
     share, unit = _common_share(results)
     rows = [
         Row(
-            _row_settings(
-                each, keys, dense=not any(result.sparsity["achieved"] or result.starts_pruned for result in group)
-            ),
+            _row_settings(each, keys, dense=not any(_is_compressed(result) for result in group)),
             len(group),
             fmean(result.sparsity[share] for result in group),
             {
@@ -198,6 +196,11 @@ def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None)
     ]
     rows.sort(key=lambda row: round(row.sparsity, 4))
     return Comparison(protocol, metric, unit, rows, describe_protocol(results[0]), all(map(is_pretrained, results)))
+
+
+def _is_compressed(result: RunResult) -> bool:
+    has_other_stages = "stages.0" in result.identity and result.origin is not None
+    return bool(result.sparsity["achieved"] or result.starts_pruned or has_other_stages)
 
 
 def _row_settings(settings: dict[str, Any], keys: Sequence[str], dense: bool) -> dict[str, str]:
@@ -230,8 +233,19 @@ def _trainings(result: RunResult) -> list[RunResult]:
 
 
 def _settings(result: RunResult) -> Iterator[tuple[str, Any]]:
+    """A list of stages takes the place of the method, and its arguments are settings like any other."""
+    if "stages.0" in result.identity:
+        result = replace(result, identity=_with_stages_as_method(result))
     yield from ((key, value) for key, value in result.identity.items() if key != "seed_everything")
     yield from ((f"content of {key}", value[-8:]) for key, value in result.inputs.items() if value)
+
+
+def _with_stages_as_method(result: RunResult) -> dict[str, Any]:
+    names = [
+        " ".join(filter(None, [each.name, each.settings.get("method", "").partition("(")[0]])) for each in result.stages
+    ]
+    others = {key: value for key, value in result.identity.items() if not re.fullmatch(r"stages\.\d+", key)}
+    return others | {"pruning.method": " > ".join(names)}
 
 
 def _short(key: str, keys: Sequence[str]) -> str:

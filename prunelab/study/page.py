@@ -22,6 +22,7 @@ from prunelab.runs.folder import RunFolder
 from prunelab.runs.history import History, read_history
 from prunelab.runs.result import RunResult, metric_title
 from prunelab.study.comparison import STAGES, is_pretrained, setting, stage_title
+from prunelab.study.stage_table import stage_figure, stage_table
 
 _PICTURES, _SIDE = 4, 192
 _MOST_POINTS = 2000
@@ -34,13 +35,15 @@ def write_page(folder: RunFolder) -> None:
         name=folder.path.absolute().name,
         result=result,
         method=_method(result),
+        stage_table=stage_table(result) if result.stages else None,
+        stage_figure=_as_svg(stage_figure(result)),
         pretrained=is_pretrained(result),
-        stages={
+        columns={
             stage: stage_title(stage, is_pretrained(result)) for stage in (*STAGES, "gguf") if stage in result.metrics
         },
         metric_title=metric_title,
         notes=[describe_note(message, layers) for message, layers in result.notes.items()],
-        curves=_curves(read_history(folder.history), result.steps) if result.steps else None,
+        curves=_as_svg(_curves(read_history(folder.history), result.steps)) if result.steps else None,
         masks=list(_masks(folder)),
         command=shlex.join(["prunelab", "fit", f"--config={folder.config}", f"--output_dir={folder.path}-again"]),
         config=folder.config.read_text(encoding="utf-8"),
@@ -50,42 +53,61 @@ def write_page(folder: RunFolder) -> None:
 
 
 def _method(result: RunResult) -> str:
+    if "stages.0" in result.identity:
+        return "the stages below"
     method, pattern = (setting(result.identity, f"pruning.{key}") for key in ("method", "pattern"))
     return method if pattern == "unstructured" else f"{method} with the pattern {pattern}"
 
 
-def _curves(history: History, steps: int) -> str:
-    figure = Figure(figsize=(9, 3))
-    margins = {"left": 0.07, "right": 0.98, "bottom": 0.17, "wspace": 0.35}
-    loss, sparsity, turnover = figure.subplots(1, 3, gridspec_kw=margins)
+def _curves(history: History, steps: int) -> Figure | None:
+    """Over the optimizer steps: the loss, and the sparsity and the masks' turnover if those changed in training."""
     # Lightning counts from 0, and logs a validation under the step before it.
     measured = {min(step + 1, steps): value for step, value in history.get("validation/loss", {}).items()}
-    validation = history.get("lottery/validation_loss") or measured
-    for name, values in (("train", history.get("train/loss", {})), ("validation", validation)):
-        if points := list(values.items()):
-            style = "o-" if len(points) < 20 else "-"
-            loss.plot(*zip(*points[:: 1 + len(points) // _MOST_POINTS], strict=True), style, label=name, linewidth=1)
-            loss.legend(frameon=False)
-    achieved = {0: 0.0} | history.get("sparsity/achieved", {})
-    sparsity.step([*achieved, steps], [*achieved.values(), achieved[max(achieved)]], where="post")
-    sparsity.set_ylim(0, 1)
-    changes = history.get("masks/turnover", {})
-    changes = {step: share for step, share in changes.items() if step} or changes  # the first pruning dwarfs the rest
-    turnover.plot(list(changes), list(changes.values()), "o-", markersize=3, linewidth=1, clip_on=False)
-    turnover.set(xlim=sparsity.get_xlim(), ylim=(0, None))
-    for axes in (sparsity, turnover):
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes, title in ((loss, "Loss"), (sparsity, "Sparsity"), (turnover, "Mask turnover")):
+    losses = {"train": history.get("train/loss", {}), "validation": history.get("lottery/validation_loss") or measured}
+    achieved = history.get("sparsity/achieved", {})
+    turnover = {step: share for step, share in history.get("masks/turnover", {}).items() if step}
+    shown = {
+        "Loss": any(losses.values()),
+        "Sparsity": len({round(share, 4) for step, share in achieved.items() if step < steps}) > 1,
+        "Mask turnover": len(turnover) > 1 and any(share for step, share in turnover.items() if step < steps),
+    }
+    titles = [title for title, has_something in shown.items() if has_something]
+    if not titles:
+        return None
+    figure, margins = Figure(figsize=(9, 3)), {"left": 0.07, "right": 0.98, "bottom": 0.17, "wspace": 0.35}
+    panels = dict(zip(titles, figure.subplots(1, len(titles), squeeze=False, gridspec_kw=margins)[0], strict=True))
+    for name, values in losses.items():
+        points = list(values.items())[:: 1 + len(values) // _MOST_POINTS]
+        if points:
+            panels["Loss"].plot(*zip(*points, strict=True), "o-" if len(points) < 20 else "-", label=name, linewidth=1)
+            panels["Loss"].legend(frameon=False)
+    if "Sparsity" in panels:
+        panels["Sparsity"].step([*achieved, steps], [*achieved.values(), achieved[max(achieved)]], where="post")
+        panels["Sparsity"].set_ylim(0, 1)
+    if "Mask turnover" in panels:
+        panels["Mask turnover"].plot(list(turnover), list(turnover.values()), "o-", markersize=3, linewidth=1)
+        panels["Mask turnover"].set(xlim=(0, steps), ylim=(0, None))
+    for title, axes in panels.items():
         axes.set(title=title, xlabel="Optimizer step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+        if title != "Loss":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def _as_svg(figure: Figure | None) -> str | None:
+    if figure is None:
+        return None
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
     return _inline(image, "svg+xml")
 
 
 def _masks(folder: RunFolder) -> Iterator[dict[str, Any]]:
     """A few layers, from the exported weights."""
-    layers = folder.result.layers if folder.result.sparsity["unit"] == "weights" else []
+    has_masks = folder.result.sparsity["unit"] == "weights"
+    layers = [layer for layer in folder.result.layers if has_masks and layer.zeros]
     wanted = [layers[index * (len(layers) - 1) // (_PICTURES - 1)].name for index in range(_PICTURES) if layers]
     for path in sorted(folder.export.glob("*.safetensors")):
         with safe_open(path, "pt") as file:

@@ -18,8 +18,8 @@ from prunelab.core.errors import InputError, first_line
 from prunelab.core.files import check_version
 from prunelab.core.secrets import redacted
 from prunelab.runs.identity import differences
-from prunelab.runs.migrations import version_of
-from prunelab.runs.result import DEFAULTS_VERSION, RunResult
+from prunelab.runs.migrations import DEFAULTS_VERSION, renamed_classes
+from prunelab.runs.result import RunResult
 from prunelab.study.parameters import Parameter
 from prunelab.study.sweep_file import Sweep
 
@@ -70,7 +70,7 @@ def defaults_version(name: str, folder: Path, storage: str | None) -> int:
         return DEFAULTS_VERSION
     if "format_version" not in study.user_attrs:
         return DEFAULTS_VERSION
-    results = (version_of(RunResult.read(file)) for file in sorted(folder.glob("trial-*/result.json")))
+    results = (RunResult.read(file).defaults_version for file in sorted(folder.glob("trial-*/result.json")))
     return study.user_attrs.get("defaults_version") or next(results, 2)
 
 
@@ -96,7 +96,7 @@ class Trials:
                 study.set_user_attr("defaults_version", DEFAULTS_VERSION)
                 study.set_user_attr("format_version", FORMAT_VERSION)
         check_version(study.user_attrs["format_version"], FORMAT_VERSION, "The sweep's storage")
-        stored = study.user_attrs["definition"]
+        stored, definition = renamed_classes(study.user_attrs["definition"]), renamed_classes(dict(definition))
         if not study.get_trials(states=[TrialState.COMPLETE]) and "metric" in stored:  # nothing rests on it yet
             study.set_user_attr("definition", stored := stored | {"metric": definition["metric"]})
         changed = differences(stored, dict(definition)) + ["its goal"] * (study.direction.name.lower() != direction)

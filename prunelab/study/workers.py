@@ -14,14 +14,13 @@ from typing import Any
 import psutil
 import torch
 
-from prunelab.callbacks.reuse import SHARED_FOLDER, SHARED_VARIABLE
 from prunelab.core.errors import InputError, SweepError
 from prunelab.core.files import AFTER_A_FULL_DISK
 from prunelab.core.progress import say
+from prunelab.pipeline.shared import SHARED_FOLDER, SHARED_VARIABLE
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.history import read_history
-from prunelab.runs.migrations import DEFAULTS_VARIABLE
-from prunelab.runs.result import DEFAULTS_VERSION
+from prunelab.runs.migrations import DEFAULTS_VARIABLE, DEFAULTS_VERSION
 from prunelab.study.sweep_file import Sweep
 from prunelab.study.trials import Claim, Trials
 

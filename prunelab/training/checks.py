@@ -1,6 +1,7 @@
 """Check a fit's parts against each other, from the Trainer and the model's settings."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,9 +19,7 @@ from prunelab.finetune.extension import Extension
 from prunelab.finetune.privacy import Privacy
 from prunelab.finetune.prompts import PrefixTuning, PromptTuning
 from prunelab.finetune.qlora import QLoRA
-from prunelab.pruning.allocations.by_score import Sensitivity
 from prunelab.pruning.policies.base import MaskPolicy
-from prunelab.pruning.policies.lottery import Lottery
 from prunelab.pruning.settings import Settings
 from prunelab.training.data_parallel import processes_of
 
@@ -47,14 +46,9 @@ def check_trainer(trainer: Trainer, finetune: Finetune | None, privacy: Privacy 
         raise InputError(f"model.privacy doesn't work with {found[0]}.")
 
 
-def check_policy(policy: MaskPolicy, settings: Settings, finetune: Finetune | None) -> None:
+def check_policy(policy: MaskPolicy, finetune: Finetune | None) -> None:
     name, section = type(finetune).__name__, policy.section
-    if settings.shrinks:
-        raise InputError(
-            f"pruning.pattern is {settings.pattern}, which shrinks the network once, before training. "
-            f"Leave the {section} out."
-        )
-    if isinstance(policy, Lottery) and not isinstance(finetune, Full | None):
+    if policy.rewinds and not isinstance(finetune, Full | None):
         raise InputError(f"model.finetune is {name}, but lottery rewinds and retrains the whole network. Use Full.")
     if isinstance(finetune, QLoRA):
         raise InputError(
@@ -65,48 +59,27 @@ def check_policy(policy: MaskPolicy, settings: Settings, finetune: Finetune | No
         raise InputError(f"model.finetune is {name}, under which regrown weights never train. Use Full or LoRA.")
 
 
-def check_training_after(settings: Settings, trainer: Trainer, distillation: Distillation | None) -> None:
-    """Whether the pruned network can still be trained as asked."""
-    if settings.grid and planned_steps(trainer) != 0:
-        raise InputError(
-            "pruning.quantize is set, but training would move the weights off their grid. Set trainer.max_steps "
-            "to 0. To fine-tune, do that first, and name that run as the model.network of one that quantises."
-        )
-    kinds = (settings.goal.units or ["hidden"]) if settings.goal else [settings.pattern]
-    if distillation and distillation.hidden_weight and {"channels", "hidden"} & set(map(str, kinds)):
-        raise InputError(
-            "model.distillation.hidden_weight compares features that channels and hidden remove. "
-            "Make it 0, or remove other units."
-        )
-
-
-def check_private_pruning(settings: Settings, policies: list[MaskPolicy], data: Any) -> None:
+def check_private_policies(settings: Settings, policies: Sequence[MaskPolicy]) -> None:
     if settings.needs.from_training or any(policy.needs_gradients for policy in policies):
         raise InputError(
             "model.privacy is set, but the masks would follow gradients that get no noise. "
             "Use Magnitude, and regrowth.criterion=random."
         )
-    if settings.calibrates and not _has_public_data(data):
-        raise _calibrates_on_private()
 
 
-def check_private_calibration(settings: Settings, data: Any) -> None:
+def check_private_calibration(data: Any) -> None:
     """Once the calibration data has been read: another file may still hold passages of the private one."""
     contents = contents_of(data)
-    if settings.calibrates and contents and contents.calibration_is_trained_on():
-        raise _calibrates_on_private()
+    if not _has_public_data(data) or (contents and contents.calibration_is_trained_on()):
+        raise InputError(
+            "model.privacy is set, but pruning would calibrate on the private training data, with no noise. "
+            "Name public data that shares no passage with it in data.calibration, or use Magnitude."
+        )
 
 
 def _has_public_data(data: Any) -> bool:
     contents = contents_of(data)
     return contents.calibrates_apart() if contents else hasattr(data, "calibration_dataloader")
-
-
-def _calibrates_on_private() -> InputError:
-    return InputError(
-        "model.privacy is set, but pruning would calibrate on the private training data, with no noise. "
-        "Name public data that shares no passage with it in data.calibration, or use Magnitude."
-    )
 
 
 def can_calibrate(data: Any, module: Any, privacy: Privacy | None) -> bool:
@@ -119,22 +92,6 @@ def can_calibrate(data: Any, module: Any, privacy: Privacy | None) -> bool:
     # The batches of another LightningModule may be anything, unless it offers some for this.
     is_prunable = module is None or hasattr(module, "task_for")
     return is_prunable or any(hasattr(owner, "calibration_dataloader") for owner in (data, module))
-
-
-def check_trained_head(settings: Settings) -> None:
-    """These go by the model's predictions, which a new head makes at random."""
-    goal = settings.goal
-    by_predictions = {
-        "pruning.weigh_outputs": settings.options.weigh_outputs,
-        "pruning.allocation=Sensitivity": isinstance(settings.allocation, Sensitivity),
-        "pruning.learn": settings.learning,
-        "shrink's choice among kinds of unit": goal and (goal.units is None or len(goal.units) > 1),
-    }
-    if found := [name for name, is_set in by_predictions.items() if is_set and (settings.sparsity or goal)]:
-        raise InputError(
-            f"{found[0]} goes by the model's predictions, but its head is new and random. Train the head first, with "
-            "pruning.sparsity=0, and name that run as model.network."
-        )
 
 
 def planned_steps(trainer: Any) -> int | None:
@@ -167,8 +124,8 @@ def check_model_settings(finetune: Finetune | None, distillation: Distillation |
         )
 
 
-def check_together(policies: list[MaskPolicy]) -> None:
+def check_together(policies: Sequence[MaskPolicy]) -> None:
     """One policy may prune while another regrows, unless the first rewinds."""
     for first, second in pairwise(policies):
-        if first.regrows == second.regrows or isinstance(first, Lottery):
+        if first.regrows == second.regrows or first.rewinds:
             raise InputError(f"Both {first.section} and {second.section} say when to prune. Leave one out.")

@@ -39,8 +39,8 @@ class FrozenWeights:
         checkpoint["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if key not in writes}
         checkpoint["prunelab"]["frozen"] = {"file": str(self.file.absolute()), "fingerprint": fingerprint(self.file)}
         for state in checkpoint.get("callbacks", {}).values():
-            if "masks" in state and "applied" in state:
-                state |= {"masks": None, "format_version": 2}
+            if "masks" in state and "records" in state:
+                state["masks"] = None
 
 
 def fill_in(module: nn.Module, checkpoint: dict[str, Any]) -> None:

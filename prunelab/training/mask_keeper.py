@@ -1,5 +1,6 @@
 """Between a training step and the masks: the zeros held, and the gradients that may move them."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import product
 
@@ -22,7 +23,7 @@ from prunelab.training.data_parallel import processes_of
 class MaskKeeper(ExitStack):
     """Works from the start of one training until it is closed."""
 
-    def __init__(self, session: PruningSession, policies: list[MaskPolicy], trainer: Trainer) -> None:
+    def __init__(self, session: PruningSession, policies: Sequence[MaskPolicy], trainer: Trainer) -> None:
         super().__init__()
         self._session, self._policies, self._trainer = session, policies, trainer
         self._adapters = {layer.get_base_layer(): layer for _, layer in lora_layers(session.network)}
@@ -33,9 +34,10 @@ class MaskKeeper(ExitStack):
             self.enter_context(optimizer.register_step_post_hook(lambda *_: session.masks.zero_weights()))
         if any(policy.regrows for policy in policies):
             trained = {weight for weight in _optimized(*trainer.optimizers) if weight.requires_grad}
-            session.trained = [t for t in session.targets if t.module in self._adapters or t.weight in trained]
-            if frozen := [target.name for target in session.targets if target not in session.trained]:
-                note("The layer's weights don't train, so its mask stays as it is", *frozen)
+            session.untrained = [t for t in session.targets if not (t.module in self._adapters or t.weight in trained)]
+            if session.untrained:
+                names = (target.name for target in session.untrained)
+                note("The layer's weights don't train, so its mask stays as it is", *names)
 
     def before_batch(self) -> None:
         """Weights that are frozen under an adapter get gradients for the steps that want them."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -46,6 +46,7 @@ from prunelab.models.modes import device_of
 from prunelab.models.pretrained import trusting
 from prunelab.models.store import Offload, WeightStore, spill_weights
 from prunelab.pruning.masks import Masks
+from prunelab.runs.migrations import migrated_module_state
 from prunelab.training.budget import sensors
 from prunelab.training.checks import check_finite, check_model_settings, check_trainer, planned_steps
 from prunelab.training.data_parallel import processes_of, without_repeats
@@ -104,12 +105,8 @@ class PrunableModule(LightningModule):
     ) -> None:
         super().__init__()
         check_instance("model.task", task, Task)
-        check_instance("model.finetune", finetune, Finetune)
-        check_instance("model.lr_schedule", lr_schedule, LRSchedule)
-        self._rate_is_default = learning_rate is None
-        learning_rate = (finetune or Full()).default_learning_rate if learning_rate is None else learning_rate
-        check_optimizer(optimizer, learning_rate, finetune)
-        check_model_settings(finetune, distillation, gradient_checkpointing)
+        self.recipe = Recipe(optimizer, LinearDecay(), distillation, privacy, int(gradient_checkpointing))
+        self.train_with(finetune, learning_rate, optimizer, lr_schedule, distillation)
         check_choice("model.dtype", dtype or "float32", DType)
         check_choice("model.offload", offload, Offload)
         name = None if isinstance(network, nn.Module) else export_in(os.fspath(network))
@@ -131,14 +128,10 @@ class PrunableModule(LightningModule):
             spill_weights(self.network)
         self.image_depth = (read_manifest(Path(name)) or {}).get("image_depth") if name else None
         self.has_own_tokenizer, self.head_is_random = tokenizer is None, False
+        self.keeps_dense = False  # whether a run holds a copy of the dense model, whatever this fit needs
         self.needs_labels, self._labels, self._own_task, self._trains_head = True, labels, task, True
         self.masks, self.frozen = Masks(), FrozenWeights()
         self.task = task or task_of_network(base_of(self.network), self.tokenizer)
-        self.finetune = finetune or Full()
-        self.learning_rate = plain_number(learning_rate)
-        self.recipe = Recipe(
-            optimizer, lr_schedule or LinearDecay(), distillation, privacy, int(gradient_checkpointing)
-        )
         self.stepper = TrainingStep(self.recipe, self.masks, self.task_for)
         self._frozen_before: dict[str, bool] | None = None  # None while nothing is attached
         self._scorer: Scorer | None = None
@@ -150,6 +143,26 @@ class PrunableModule(LightningModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.network(*args, **kwargs)
+
+    def train_with(
+        self,
+        finetune: Finetune | None,
+        learning_rate: float | None,
+        optimizer: OptimizerCallable,
+        lr_schedule: LRSchedule | None,
+        distillation: Distillation | None,
+    ) -> None:
+        """Set how the next fit trains."""
+        check_instance("model.finetune", finetune, Finetune)
+        check_instance("model.lr_schedule", lr_schedule, LRSchedule)
+        self.finetune, self._own_rate = finetune or Full(), learning_rate
+        self.learning_rate = plain_number(
+            self.finetune.default_learning_rate if learning_rate is None else learning_rate
+        )
+        check_optimizer(optimizer, self.learning_rate, finetune)
+        check_model_settings(finetune, distillation, bool(self.recipe.recompute_every))
+        self.recipe.optimizer, self.recipe.distillation = optimizer, distillation
+        self.recipe.lr_schedule = lr_schedule or LinearDecay()
 
     def fit_head(self, kind: Head, names: Callable[[], list[str]]) -> None:
         """Labelled data calls this, with a way to find the names of its classes."""
@@ -182,7 +195,10 @@ class PrunableModule(LightningModule):
         if offload == "auto":
             size = sum(weight.nbytes for weight in self.network.parameters())
             offload = "cpu" if device.type == "cuda" and size > _DEVICE_SHARE * sensors.total_memory(device) else "none"
-        return WeightStore(self.network, device, self.finetune.merged, offload)
+        return WeightStore(self.network, device, self._merged, offload)
+
+    def _merged(self, network: nn.Module) -> AbstractContextManager[Any]:
+        return self.finetune.merged(network)  # whichever method trains by then
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Lightning moves a module to its device even if it isn't to train."""
@@ -278,20 +294,20 @@ class PrunableModule(LightningModule):
         self.frozen.leave_out(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get("prunelab", {})
+        saved = migrated_module_state(checkpoint.get("prunelab", {}), self._own_rate)
         if self._trainer is not None and self.trainer.state.fn == TrainerFn.FITTING:
-            if self._rate_is_default and saved.get("settings", {}).get("learning_rate") == Full.default_learning_rate:
-                self.learning_rate = Full.default_learning_rate  # which the first release had for every method
+            self.learning_rate = saved.get("default_rate", self.learning_rate)
             check_unchanged("model", self._training_settings(), saved.get("settings", {}))
         self.stepper.load_state_dict(saved)
-        if saved.get("attached") and not saved.get("trains_head") and self._new_head():
-            self.detach_finetune()  # the first release froze a new head, and its optimizer state has no place for one
+        if not saved["trains_head"] and self._new_head():
+            self.detach_finetune()  # the optimizer's state has no place for the head
             self._trains_head = False
-        if (frozen := frozen_of(checkpoint)) and self.frozen.file is None:  # in a fit, PruningCallback has brought them
+        frozen = frozen_of(checkpoint)
+        if frozen and self.frozen.file is None:  # in a fit, the stages have brought them
             file = find_frozen(frozen, self._trainer and self.trainer.ckpt_path)
             self.detach_finetune()
             load_weights(base_of(self.network), file)
-        self.frozen.narrowed = saved.get("narrowed", False)
+        self.frozen.narrowed = saved["narrowed"]
         if saved.get("attached") or saved.get("extended"):
             self._attach()
         else:
@@ -303,10 +319,13 @@ class PrunableModule(LightningModule):
         if self.recipe.distillation:
             self.recipe.dense_copy(self.network)
 
-    def check_fit_settings(self) -> None:
-        check_trainer(self.trainer, self.finetune, self.recipe.privacy)
+    def check_labels(self) -> None:
         if self._labels is not None:
             raise InputError("model.labels is set, but it needs a Hugging Face model and prunelab's labelled data.")
+
+    def check_fit_settings(self) -> None:
+        check_trainer(self.trainer, self.finetune, self.recipe.privacy)
+        self.check_labels()
         if self.trainer.max_steps != 0:
             check_half_precision(self.recipe.optimizer, self.network, self.finetune, self.trainer.precision)
         if isinstance(self.network, Extended) and self.trainer.max_steps and self.network.extension != self.finetune:

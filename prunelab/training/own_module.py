@@ -1,21 +1,13 @@
 """What a LightningModule that the user wrote needs, for it to be pruned during the callbacks' `setup`."""
 
-import inspect
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Collection
 
-import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
-from prunelab.evaluation.task import summed_loss
-from prunelab.finetune.extension import base_of
-from prunelab.models.batches import sample_count
-from prunelab.models.modes import method_replaced
 from prunelab.models.targets import is_matrix_layer
 from prunelab.pruning.masks import Masks
 from prunelab.training.module import PrunableModule
@@ -45,30 +37,6 @@ def check_configured(module: LightningModule, masks: Masks, layers_before: Colle
         raise InputError(f"{type(module).__name__} replaces its weights in configure_model, {_TOO_LATE}")
     if added := [name for name, each in module.named_modules() if is_matrix_layer(each) and each not in layers_before]:
         note("configure_model runs after pruning, so the layers that it added stay dense", *added)
-
-
-def runnable(network: nn.Module) -> AbstractContextManager[None]:
-    """A LightningModule needn't define `forward`. If it wraps one network, that one's stands in."""
-    if not isinstance(network, LightningModule) or is_overridden("forward", network):
-        return nullcontext()
-    inner = [child for child in network.children() if next(child.parameters(), None) is not None]
-    if len(inner) != 1:
-        raise InputError(f"Calibration runs the model, so give {type(network).__name__} a `forward` method.")
-    return method_replaced("forward", {network: inner[0].forward})
-
-
-def calibration_loss(module: LightningModule, batch: Any) -> Tensor:
-    """Summed over what the batch scores."""
-    if isinstance(module, PrunableModule):
-        return summed_loss(module.task_for(batch), base_of(module.network), batch)
-    if not module.automatic_optimization:
-        raise InputError(
-            "The method needs gradients, but a manual training_step would train. Prune with prune() first."
-        )
-    with method_replaced("log", {module: lambda *_, **__: None}):
-        output: Any = module.training_step(*(batch, 0)[: len(inspect.signature(module.training_step).parameters)])
-    loss = output["loss"] if isinstance(output, Mapping) else output
-    return torch.zeros(()) if loss is None else loss * sample_count(batch)
 
 
 def _has_own(hook: str, module: LightningModule) -> bool:

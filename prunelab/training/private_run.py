@@ -1,7 +1,8 @@
 """Keep what has had no noise, and the noise's secret, from anyone but the user."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -20,15 +21,25 @@ OWNER_ONLY = 0o077  # as a umask
 _PUBLIC = ("privacy/", "sparsity/", "masks/", "budget/", "seconds/", "peak_memory", "train/learning_rate", "epoch")
 
 
+@contextmanager
+def owner_only() -> Iterator[None]:
+    """Nobody else can read the files that are made meanwhile."""
+    earlier = os.umask(OWNER_ONLY)
+    try:
+        yield
+    finally:
+        os.umask(earlier)
+
+
 class PrivateRunCallback(Callback):
     """PrunableModule adds this to a fit that has `privacy`."""
 
     def __init__(self) -> None:
-        self._umask: int | None = None
+        self._fitting = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         withhold_figures(trainer.loggers)
-        self._umask = os.umask(OWNER_ONLY)
+        self._fitting.enter_context(owner_only())
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning calls this only if all went well."""
@@ -36,15 +47,10 @@ class PrivateRunCallback(Callback):
             paths = {*keeper.best_k_models, keeper.best_model_path, keeper.last_model_path}
             remove_secrets(Path(path) for path in paths if path)
 
-        self._restore_umask()
+        self._fitting.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._restore_umask()
-
-    def _restore_umask(self) -> None:
-        if self._umask is not None:
-            os.umask(self._umask)
-            self._umask = None
+        self._fitting.close()
 
 
 def withhold_figures(loggers: Iterable[Logger]) -> None:

@@ -59,6 +59,9 @@ class Recipe:
         rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.factor(step, total or 0))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rate, "interval": "step"}}
 
+    def forget_dense(self) -> None:
+        self._dense = None
+
     def dense_copy(self, network: nn.Module) -> nn.Module:
         """A frozen copy of the network as it was when this was first called."""
         if self._dense is None:

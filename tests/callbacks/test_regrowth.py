@@ -238,7 +238,7 @@ def test_a_run_logs_and_plots_the_turnover_and_exports_the_exact_count(fit, prec
     turnover = read_history(run.folder / "history.jsonl")["masks/turnover"]
     assert list(turnover) == [0, 2, 4]
     assert (turnover[0], turnover[2]) == pytest.approx((0.5, float((before != after).float().mean())))
-    figure = re.search(r"svg\+xml;base64,([^\"]+)", (run.folder / "report.html").read_text())[1]
+    figure = re.findall(r"svg\+xml;base64,([^\"]+)", (run.folder / "report.html").read_text())[1]
     assert b"Mask turnover" in base64.b64decode(figure)
 
 

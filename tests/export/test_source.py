@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from prunelab import InputError, load, prune, save
-from prunelab.callbacks.evaluation import EvaluationCallback
+from prunelab.pipeline.export import Export
 from tests.support import block_matrices, tiny_lm, token_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
@@ -62,10 +62,10 @@ def test_save_keeps_them_too_until_they_no_longer_fit(source, tmp_path):
 
 
 def test_the_export_is_compared_with_the_source_and_not_with_our_own_copy(fit, source, monkeypatch):
-    def spoil(self, trainer):
-        trainer.lightning_module.network.lm_head.weight.data[0] += 1
+    def spoil(self, module):
+        module.network.lm_head.weight.data[0] += 1
 
-    monkeypatch.setattr(EvaluationCallback, "on_target_reached", spoil)
+    monkeypatch.setattr(Export, "round", spoil)
     run = fit(f"--model.network={source}", "--trainer.max_steps=0", expect=1)
     assert "lm_head.weight differs from the source model's" in run.err
     assert not Path("out/model").exists()

@@ -8,7 +8,7 @@ from prunelab import InputError, Learning, Masks, Minitron, Wanda, prune
 from prunelab.core.precision import Compute
 from prunelab.models.sampling import draw
 from prunelab.models.scope import find_scope
-from prunelab.pruning.learning import course
+from prunelab.pruning.learning import distilling
 from prunelab.pruning.learning.inputs import sample_texts
 from prunelab.pruning.learning.student import Student
 from prunelab.pruning.learning.teacher import Teacher, _coarse_divergence
@@ -128,7 +128,7 @@ def test_only_a_language_model_samples():
 def test_the_recipe_resumes_in_the_middle_of_learning(fit, repository, monkeypatch):
     flags = [f"--config={repository / 'configs/learned.yaml'}", "--pruning.learn.tokens=1400", "--trainer.max_steps=0"]
     flags += ["--pruning.learn.rate=0.05"]
-    monkeypatch.setattr(course, "STEP_TOKENS", 64)  # so that the sampled text makes many steps, and masks move
+    monkeypatch.setattr(distilling, "STEP_TOKENS", 64)  # so that the sampled text makes many steps, and masks move
     calls, loss = [], Teacher.loss
     monkeypatch.setattr(Teacher, "loss", lambda *args: calls.append(1) or loss(*args))
     straight, steps = fit(*flags, name="straight"), len(calls)
@@ -140,7 +140,7 @@ def test_the_recipe_resumes_in_the_middle_of_learning(fit, repository, monkeypat
             raise KeyboardInterrupt
         return loss(*args)
 
-    monkeypatch.setattr(course, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(distilling, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(Teacher, "loss", failing)
     fit(*flags, expect=1)
     resumed = fit(*flags)

@@ -51,7 +51,7 @@ def test_it_nears_the_solution_where_a_few_inputs_and_outputs_dominate_the_loss(
         student = Student(network, [network[0].weight], Masks(network, "0"), rate, rank)
         with student.learning():
             for step in range(60):
-                student.pace = 1 - step / 60
+                student.rate_share = 1 - step / 60
                 ((network(inputs) - inputs @ solution.T) @ later_layers).square().mean().backward()
                 student.publish()
         return float((network[0].weight.detach() - solution).square().sum())

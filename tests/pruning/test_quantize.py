@@ -68,9 +68,9 @@ def test_a_layer_that_groups_do_not_divide_is_named():
     assert names == [f"model.layers.{index}.mlp.down_proj" for index in range(2)]
 
 
-def test_a_run_packs_the_levels_and_refuses_to_train(fit, save_lm):
+def test_a_run_packs_the_levels(fit, save_lm):
     flags = [f"--model.network={save_lm(tiny_lm(**WIDE))}", "--pruning.quantize=int4", "--export.formats=[packed]"]
-    assert "off their grid" in fit(*flags, expect=2).err
+
     run = fit(*flags, "--pruning.method=SparseGPT", "--trainer.max_steps=0")
     assert same_weights(load(run.folder).state_dict(), load(run.folder / "packed").state_dict())
     with safe_open(run.folder / "packed/packed.safetensors", "pt") as file:

@@ -7,7 +7,9 @@ import transformers
 
 from prunelab import Full
 from prunelab.evaluation.causal_lm import CausalLM
-from prunelab.pruning.settings import PruningOptions, Settings
+from prunelab.pruning.settings import PruningOptions
+from prunelab.stages.base import Sections
+from prunelab.stages.stage_list import StageList
 from prunelab.training.budget import sensors
 from prunelab.training.budget.estimate import Step, Workload
 from prunelab.training.budget.tracing import peak_bytes
@@ -102,7 +104,7 @@ def test_a_large_vocabulary_counts_where_importance_is_measured():
             ids,
             ids.device,
             0,
-            Settings(PruningOptions(sparsity=0.5, weigh_outputs=on)),
+            StageList(Sections(PruningOptions(sparsity=0.5, weigh_outputs=on)), None),
         ).estimate(None)
         for on in (False, True)
     )
@@ -116,14 +118,14 @@ def test_learning_is_counted_and_never_offloaded(config, command, fit, llama_70b
     assert row(run, "Offload") == "none"
     assert row(run, "Recorded outputs") == "6.6 GB"  # 100,000 tokens, 8,192 channels, four outputs, 2 bytes
     # 138 GB of weights, and for 68.45 G of them a mask's byte and an fp32 copy; then records and activations.
-    assert 138 + 5 * 68.45 + 6.6 < float(row(run, "Peak in learning").removesuffix(" GB")) < 560
+    assert 138 + 5 * 68.45 + 6.6 < float(row(run, "Peak in Learn").removesuffix(" GB")) < 560
     assert "Leave pruning.learn out" in fit(*flags, expect=2).err
 
 
 def test_the_estimate_says_what_it_leaves_out_of_learning_on_other_inputs(config, command):
     own = ["--data=tests.cli.test_fit.Points", "--model.network={class_path: tests.cli.test_fit.Net}"]
     run = command("estimate", "--config", config, *own, "--pruning.learn=true")
-    assert row(run, "Peak in learning")
+    assert row(run, "Peak in Learn")
     assert "only counted in full for text" in run.err
 
 

@@ -6,10 +6,8 @@ import signal
 import psutil
 from lightning.pytorch import Callback
 
-from prunelab.callbacks.base import PipelineCallback
 
-
-class Stop(PipelineCallback):
+class Stop(Callback):
     def _maybe_stop(self, moment):
         if os.environ.get("KILL_AT") == moment:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -28,7 +26,7 @@ class Stop(PipelineCallback):
         if os.environ.get("SPOIL_AT") == f"0.{trainer.global_step}":
             next(pl_module.parameters()).grad.fill_(float("nan"))
 
-    def on_final_model(self, *args):
+    def on_fit_end(self, *args):
         self._maybe_stop("export")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from prunelab.pipeline.export import Export
 from tests.support import same_weights
 
 STOPPABLE = ["--trainer.callbacks+=tests.runs.faults.Stop"]
@@ -105,9 +106,12 @@ def test_a_run_stopped_again_and_again_ends_the_same(fit, stop, flags):
     assert resumed.result["steps"] == straight.result["steps"]
 
 
-def test_finished_stages_are_not_redone(fit, stop):
-    flags = [*STOPPABLE, "--pruning.method=SparseGPT", "--trainer.max_steps=0"]
-    before, after = stop(flags, "export").result["seconds"], fit(*flags).result["seconds"]
+def test_finished_stages_are_not_redone(fit, monkeypatch):
+    flags = ["--pruning.method=SparseGPT", "--trainer.max_steps=0"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Export, "write", lambda *_: signal.raise_signal(signal.SIGINT))
+        before = fit(*flags, expect=1).result["seconds"]
+    after = fit(*flags).result["seconds"]
     assert [after[stage] for stage in ("calibrate", "prune", "evaluate")] == [
         before[stage] for stage in ("calibrate", "prune", "evaluate")
     ]

@@ -31,7 +31,7 @@ def test_a_runs_page_stands_alone_shows_its_masks_and_keeps_text_as_text(fit):
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
     assert "&lt;script&gt;.txt" in page
     assert f"{run.result['metrics']['final']['perplexity']:.4f}" in page
-    curves, first_mask, *_ = (attributes["src"] for tag, attributes in tags if tag == "img")
+    _, curves, first_mask, *_ = (attributes["src"] for tag, attributes in tags if tag == "img")
     assert curves.startswith("data:image/svg")
     picture = np.array(Image.open(io.BytesIO(base64.b64decode(first_mask.partition(",")[2]))))
     assert np.array_equal(picture, 255 * (run.weights["transformer.h.0.attn.c_attn.weight"] == 0))
@@ -58,7 +58,7 @@ def drawn(monkeypatch):
 @pytest.mark.parametrize("accumulated", [1, 2])
 def test_validation_is_plotted_at_the_step_where_it_was_measured(fit, drawn, accumulated):
     fit("--trainer.max_steps=6", f"--trainer.accumulate_grad_batches={accumulated}")
-    (validation,) = (line for line in drawn[0][0].lines if line.get_label() == "validation")
+    (validation,) = (line for line in drawn[1][0].lines if line.get_label() == "validation")
     assert list(validation.get_xdata()) == [3, 6]
 
 

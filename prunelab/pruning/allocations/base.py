@@ -62,9 +62,19 @@ class Survey:
 
 
 class Allocation(ABC):
-    """Shares an overall sparsity out among the layers."""
+    """Shares an overall sparsity out among the layers.
+
+    Attributes:
+        calibrates: Whether it reads `survey.statistics`.
+        ranks_scores: Whether it needs a method that has scores.
+        measures_importance: Whether it reads `survey.importance`.
+        is_optional: Whether a pattern that fixes every layer's share may ignore it, in place of refusing it.
+    """
 
     calibrates: ClassVar[bool] = False
+    ranks_scores: ClassVar[bool] = False
+    measures_importance: ClassVar[bool] = False
+    is_optional: ClassVar[bool] = False
 
     @abstractmethod
     def allocate(self, survey: Survey, sparsity: float) -> Mapping[Target, float]:

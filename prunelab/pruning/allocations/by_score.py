@@ -25,6 +25,8 @@ _DAMPING = 0.15
 class Global(Allocation):
     """One threshold on the method's scores for all layers. Tied layers share alike, and no layer is emptied."""
 
+    ranks_scores = True
+
     def allocate(self, survey: Survey, sparsity: float) -> Mapping[Target, float]:
         method = survey.method
         assert isinstance(method, ScoredMethod)  # the pruner refuses any other
@@ -91,6 +93,8 @@ class Sensitivity(Allocation):
     strength: float = 0.7
 
     calibrates = True
+    measures_importance = True
+    is_optional = True  # so that one recipe can be laid over every pattern
 
     def __post_init__(self) -> None:
         if not 0 <= self.strength <= 1:

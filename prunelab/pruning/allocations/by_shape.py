@@ -15,6 +15,8 @@ from prunelab.pruning.allocations.base import Allocation, Survey
 class Uniform(Allocation):
     """Every layer gives up the same share."""
 
+    is_optional = True
+
     def allocate(self, survey: Survey, sparsity: float) -> Mapping[Target, float]:
         return dict.fromkeys(survey.targets, sparsity)
 

@@ -1,7 +1,7 @@
 """What `pruning.learn` trains on: calibration data, and text that the dense model writes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError
 from prunelab.models.batches import main_input, real_tokens, sample_count, split_by_tokens
 from prunelab.models.sampling import draw, writes_text
+from prunelab.pruning.calibration.batches import Source
 from prunelab.pruning.learning.options import Learning
 
 STEP_TOKENS = 1024
 _SAMPLED_LENGTH = 256  # longer texts cost more to write, token for token
 _SAMPLED_AT_ONCE = 64  # more is faster, but their cache would outgrow the weights that learning copies
-
-Source = Callable[[int], Iterable[Any]]  # given a number of samples, yields batches with about as many
 
 
 def token_count(batch: Any) -> int:
@@ -36,7 +35,7 @@ def read_inputs(source: Source, calibration: list[Any], options: Learning) -> li
     if not (wanted := round(options.tokens * (1 - (options.sampled or 0)))):
         return []
     per_sample = sum(map(token_count, calibration)) / sum(map(sample_count, calibration))
-    return list(within(split_by_tokens(source(math.ceil(wanted / per_sample)), STEP_TOKENS), wanted))
+    return list(within(split_by_tokens(source(math.ceil(wanted / per_sample)) or (), STEP_TOKENS), wanted))
 
 
 def within(batches: Iterable[Any], tokens: int) -> Iterator[Any]:

@@ -34,7 +34,7 @@ class Student:
         }
         self.moving = dict(masks.items())  # on the weights' device
         self.keep = dict(pair for target, mask in self.moving.items() for pair in target.held(mask))
-        self.pace = 1.0
+        self.rate_share = 1.0
 
     @contextmanager
     def learning(self) -> Iterator[None]:
@@ -49,7 +49,7 @@ class Student:
     def _update(self, weight: Any) -> None:
         latent, optimizer = self.latent[weight], self.optimizers[weight]
         latent.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
-        optimizer.param_groups[0]["lr"] = self.rate * self.pace * (1 if latent.ndim > 1 else _VECTOR_RATE)
+        optimizer.param_groups[0]["lr"] = self.rate * self.rate_share * (1 if latent.ndim > 1 else _VECTOR_RATE)
         before = latent.clone() if self.rank and latent.ndim > 1 and latent.grad is not None else None
         optimizer.step()
         latent.grad = None

@@ -20,7 +20,7 @@ WATCHED_DEPTHS = (0.25, 0.5, 0.75)
 
 
 @dataclass
-class Lesson:
+class TeacherOutputs:
     """A batch, and what the dense model made of it."""
 
     batch: Any
@@ -49,17 +49,17 @@ class Teacher:
             self.head = head
             self.dense_head = [None if each is None else each.cpu().clone() for each in (head.weight, head.bias)]
 
-    def record(self, batch: Any, keep: Callable[[Tensor], Tensor]) -> Lesson:
+    def record(self, batch: Any, keep: Callable[[Tensor], Tensor]) -> TeacherOutputs:
         rows, hidden = self._run(batch)
         outputs = [rows.half() if self.head is not None and rows.abs().max() < 2**15 else rows]
         if self.head is None and self.classifies:
             outputs = list(rows.float().log_softmax(-1).topk(min(_TOP_CLASSES, rows.shape[1])))
-        return Lesson(batch, list(map(keep, outputs)), [keep(each.bfloat16()) for each in hidden])
+        return TeacherOutputs(batch, list(map(keep, outputs)), [keep(each.bfloat16()) for each in hidden])
 
-    def loss(self, lesson: Lesson, hidden_weight: float) -> Tensor:
+    def loss(self, record: TeacherOutputs, hidden_weight: float) -> Tensor:
         """Has the gradient of the mean KL divergence, or of the relative error for outputs that aren't logits."""
-        rows, hidden = self._run(lesson.batch)
-        outputs, dense_hidden = moved((lesson.outputs, lesson.hidden), self.compute.device)
+        rows, hidden = self._run(record.batch)
+        outputs, dense_hidden = moved((record.outputs, record.hidden), self.compute.device)
         if self.head is not None:
             loss = (rows.float() * self._gradient_before_head(self.head, rows.detach(), outputs[0])).sum()
         else:

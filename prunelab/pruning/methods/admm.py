@@ -14,6 +14,7 @@ from prunelab.pruning.calibration.damping import cholesky, damped_correlation, e
 from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
 from prunelab.pruning.methods.base import Method
 from prunelab.pruning.patterns.quota import Quota
+from prunelab.pruning.patterns.shapes import Pattern
 
 _PENALTIES = (0.06, 0.12, 0.25, 0.5, 1.0)  # a low one lets the mask explore, a high one settles it
 _RAMP_SHARE = 0.15  # of the iterations, over which sparsity rises
@@ -39,6 +40,7 @@ class ADMM(Method):
     damping: float = 0.1
 
     needs = Statistic.INPUT_GRAM
+    ranks_units = "error"
 
     def __post_init__(self) -> None:
         check_at_least("pruning.method.iterations", self.iterations, len(_PENALTIES))
@@ -52,6 +54,9 @@ class ADMM(Method):
             return partial(linear, weight=inverse.T.contiguous())  # symmetric, and stored by columns
 
         return self._iterate(weight, scale, quota, pull_at)
+
+    def weighs_outputs(self, pattern: Pattern, sparsity: float) -> bool:
+        return True
 
     def solve_weighed(
         self, weight: Tensor, inputs: InputStatistics, quota: Quota, outputs: Tensor

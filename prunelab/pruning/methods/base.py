@@ -1,19 +1,48 @@
 """The two kinds of method: those that only rank weights, and those that also update the survivors."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
+from prunelab.core.grids import Grid
 from prunelab.pruning.calibration.statistics import InputStatistics, Need, Statistic
 from prunelab.pruning.patterns.quota import Quota
-from prunelab.pruning.patterns.shapes import Group
+from prunelab.pruning.patterns.shapes import Group, NOfM, Pattern, Unstructured
+
+Ranking = Literal["weights", "activations", "error"]
 
 
 class Method(ABC):
-    """Prunes one layer at a time. Weights are (outputs, inputs) matrices, whatever the layer's type."""
+    """Prunes one layer at a time. Weights are (outputs, inputs) matrices, whatever the layer's type.
+
+    A subclass that prunes in its own way doesn't inherit `ranks_units`, `solves_on_grid` or `solve_weighed`, since
+    those would pass its code by.
+
+    Attributes:
+        needs: The statistics that it reads.
+        ranks_units: What it ranks neurons, heads and layers by, if it can: their weights, their activations, or the
+            error that is left after a refit.
+        solves_on_grid: Whether it has `solve_on_grid`.
+        gram_copies: How many copies of a layer's Gram matrix it works on at once, for the memory estimate.
+    """
 
     needs: ClassVar[Need | tuple[Need, ...]] = Statistic.NONE
+    ranks_units: ClassVar[Ranking | None] = None
+    solves_on_grid: ClassVar[bool] = False
+    gram_copies: ClassVar[int] = 3
+
+    def __init_subclass__(cls) -> None:
+        if vars(cls).keys() & {"needs", "score", "solve", "sparsity_stages"}:
+            for name in {"ranks_units", "solves_on_grid", "gram_copies", "solve_weighed"} - vars(cls).keys():
+                setattr(cls, name, getattr(Method, name))
+
+    def check(self, pattern: Pattern) -> None:  # noqa: B027
+        """Raise InputError if it can't prune in that pattern. Runs before any work."""
+
+    def weighs_outputs(self, pattern: Pattern, sparsity: float) -> bool:
+        """Whether it sets one output's weights against another's, so that `weigh_outputs` can change its result."""
+        return not isinstance(pattern, NOfM) or sparsity < pattern.sparsity
 
     def sparsity_stages(self, start: float, end: float) -> list[float]:
         """The sparsities to pass through, with the statistics taken afresh for each. The last is `end`."""
@@ -31,6 +60,10 @@ class Method(ABC):
         solved, mask = self.solve(weight * scale, inputs, quota)
         return solved / scale, mask
 
+    def solve_on_grid(self, weight: Tensor, inputs: InputStatistics, quota: Quota, grid: Grid) -> tuple[Tensor, Tensor]:
+        """`solve`, with every survivor on a quantisation grid."""
+        raise NotImplementedError
+
 
 class ScoredMethod(Method):
     """Removes the weights with the lowest scores and leaves the others as they are."""
@@ -44,6 +77,10 @@ class ScoredMethod(Method):
     def solve(self, weight: Tensor, inputs: InputStatistics, quota: Quota) -> tuple[Tensor, Tensor]:
         return weight, quota.select(self.checked_score(weight, inputs), self.compares)
 
+    def weighs_outputs(self, pattern: Pattern, sparsity: float) -> bool:
+        ranks_each_row_apart = isinstance(pattern, Unstructured) and self.compares is Group.ROW
+        return not ranks_each_row_apart and super().weighs_outputs(pattern, sparsity)
+
     def checked_score(self, weight: Tensor, inputs: InputStatistics) -> Tensor:
         scores = self.score(weight.clone(), inputs)  # a score may work in place
         if scores.shape != weight.shape or not scores.isfinite().all():
@@ -51,10 +88,3 @@ class ScoredMethod(Method):
                 f"{type(self).__name__}.score must return finite scores shaped like the weight, {tuple(weight.shape)}."
             )
         return scores.to(weight.dtype)
-
-
-def solves_as(method: Method, kind: type[Method]) -> bool:
-    """Whether a method is of that class, or of a subclass that changes nothing about how it prunes."""
-    hooks = ("needs", "score", "solve", "solve_weighed", "sparsity_stages")
-    own = type(method)
-    return issubclass(own, kind) and all(getattr(own, hook, None) is getattr(kind, hook, None) for hook in hooks)

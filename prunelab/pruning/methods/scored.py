@@ -5,14 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prunelab.core.errors import InputError
 from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
 from prunelab.pruning.methods.base import ScoredMethod
-from prunelab.pruning.patterns.shapes import Group
+from prunelab.pruning.patterns.shapes import Group, Pattern
 
 
 @dataclass(frozen=True)
 class Magnitude(ScoredMethod):
     """Rank a layer's weights by |w| (Han et al., 2015)."""
+
+    ranks_units = "weights"
 
     def score(self, weight: Tensor, inputs: InputStatistics) -> Tensor:
         return weight.abs()
@@ -24,6 +27,9 @@ class Random(ScoredMethod):
 
     def score(self, weight: Tensor, inputs: InputStatistics) -> Tensor:
         return torch.rand(weight.shape).to(weight.device)  # drawn on the CPU, so that every device agrees
+
+    def weighs_outputs(self, pattern: Pattern, sparsity: float) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,17 @@ class Minitron(ScoredMethod):
     input (Muralidharan et al., 2024)."""
 
     needs = Statistic.INPUT_NORM
+    ranks_units = "activations"
 
     def score(self, weight: Tensor, inputs: InputStatistics) -> Tensor:
         return inputs.norm.expand_as(weight)
+
+    def check(self, pattern: Pattern) -> None:
+        if str(pattern) != "column":
+            raise InputError(
+                f"pruning.method is Minitron, which ranks whole units, but pruning.pattern is {pattern}. "
+                "Use neurons, heads, layers or column."
+            )
+
+    def weighs_outputs(self, pattern: Pattern, sparsity: float) -> bool:
+        return False

@@ -36,15 +36,21 @@ class SparseGPT(Method):
     block_size: int = 128
 
     needs = Statistic.INPUT_GRAM
+    ranks_units = "error"
+    solves_on_grid = True
+    gram_copies = 1
 
     def __post_init__(self) -> None:
         check_at_least("pruning.method.damping", self.damping, 0)
         check_at_least("pruning.method.block_size", self.block_size, 1)
 
     def solve(self, weight: Tensor, inputs: InputStatistics, quota: Quota) -> tuple[Tensor, Tensor]:
-        return self.sweep(weight, inputs, quota, None)
+        return self._sweep(weight, inputs, quota, None)
 
-    def sweep(self, weight: Tensor, inputs: InputStatistics, quota: Quota, grid: Grid | None) -> tuple[Tensor, Tensor]:
+    def solve_on_grid(self, weight: Tensor, inputs: InputStatistics, quota: Quota, grid: Grid) -> tuple[Tensor, Tensor]:
+        return self._sweep(weight, inputs, quota, grid)
+
+    def _sweep(self, weight: Tensor, inputs: InputStatistics, quota: Quota, grid: Grid | None) -> tuple[Tensor, Tensor]:
         """With a grid, each survivor is also rounded in its turn, and the later inputs make up for that too."""
         factor = inputs.shared(self, lambda: self._upper_factor(inputs))
         pattern = quota.pattern

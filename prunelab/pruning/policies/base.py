@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from torch import nn
+
 from prunelab.pruning.session import PruningSession
+from prunelab.pruning.settings import Settings
 
 
 class MaskPolicy(ABC):
@@ -12,10 +15,12 @@ class MaskPolicy(ABC):
     Attributes:
         needs_gradients: Whether `update` reads `session.gradient`.
         regrows: Whether it brings weights back, which only helps where the weights train.
+        rewinds: Whether it takes the network back to its start, and sets the sparsity itself.
     """
 
     section: ClassVar[str] = "pruning.policy"
     regrows: ClassVar[bool] = False
+    rewinds: ClassVar[bool] = False
 
     @property
     def needs_gradients(self) -> bool:
@@ -23,6 +28,10 @@ class MaskPolicy(ABC):
 
     def check(self, sparsity: float, steps: int | None) -> None:  # noqa: B027
         """Raise InputError if that sparsity can't be served in that many steps. Runs before any work."""
+
+    def applied_to(self, settings: Settings, network: nn.Module) -> Settings:
+        """The settings to prune with, given the user's."""
+        return settings
 
     def starting_sparsity(self, target: float) -> float | None:
         """What to prune to before training. None leaves the network as it is."""

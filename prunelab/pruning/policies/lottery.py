@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least, check_choice, check_fraction, check_positive, plain_fields
-from prunelab.models.scope import find_scope, output_heads
+from prunelab.models.scope import Selection, find_scope, output_heads
 from prunelab.models.targets import Target
 from prunelab.pruning.allocations.base import Allocation, Survey
 from prunelab.pruning.calibration.statistics import InputStatistics, Need
@@ -60,6 +59,7 @@ class Lottery(MaskPolicy):
     validate_every: int = 100
 
     section = "lottery"
+    rewinds = True
 
     def __post_init__(self) -> None:
         self.controls, self.control_rounds = self.controls or [], self.control_rounds or []
@@ -146,17 +146,18 @@ class Lottery(MaskPolicy):
         embeddings = {module.weight for module in network.modules() if isinstance(module, nn.Embedding)}
         if tied := [head for head in heads if network.get_submodule(head).weight in embeddings]:
             raise InputError(f"lottery.output_rate is set, but {tied[0]} is tied to the embedding. Leave it out.")
-        include = (*(settings.include or ("*",)), *heads) if heads else settings.include
-        targets = find_scope(network, include, settings.exclude).targets
+        selection = settings.selection
+        if heads:
+            selection = Selection((*(selection.include or ("*",)), *heads), selection.exclude)
+        targets = find_scope(network, *selection).targets
         at_output = sum(t.size for t in targets if t.name in heads) / sum(target.size for target in targets)
         shares = {}
         for number in range(self.rounds + 1):
             inner, output = (1 - (1 - rate) ** number for rate in (self.rate, self.output_rate))
             shares[inner * (1 - at_output) + output * at_output] = (inner, output)
-        self._sparsities, last = list(shares), copy(settings)
-        last.sparsity, last.has_sparsity, last.include = max(shares), True, include
-        last.allocation = _OutputApart(settings.allocation, heads, shares) if heads else settings.allocation
-        return last
+        self._sparsities = list(shares)
+        allocation = _OutputApart(settings.allocation, heads, shares) if heads else settings.allocation
+        return replace(settings, sparsity=max(shares), selection=selection, allocation=allocation)
 
 
 class _OutputApart(Allocation):
@@ -164,7 +165,7 @@ class _OutputApart(Allocation):
 
     def __init__(self, inner: Allocation, heads: list[str], shares: Mapping[float, tuple[float, float]]) -> None:
         self.inner, self.heads, self.shares = inner, heads, shares
-        vars(self)["calibrates"] = inner.calibrates
+        vars(self).update(calibrates=inner.calibrates, measures_importance=inner.measures_importance)
 
     def check(self, targets: Sequence[Target], sparsity: float) -> None:
         self.inner.check([target for target in targets if target.name not in self.heads], self.shares[sparsity][0])

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
@@ -15,13 +15,11 @@ from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.segments import Segment, count_segments, walk
 from prunelab.pruning.journal import Journal
+from prunelab.pruning.methods.base import Ranking
 from prunelab.pruning.reconstruction import Reconstruction
 from prunelab.pruning.report import LayerCount
 
 Kept = dict[str, list[int]]  # for each place that has units, the indices of those that stay
-
-
-Ranking = Literal["weights", "activations", "error"]
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,12 @@ class ShrinkingContext:
 
     Attributes:
         every_layer: Refit every linear layer, and not only those that write to the residual stream.
-        settled: Gives the precision in which the blocks around some targets can be calibrated.
+        compute_for: Gives the precision in which the blocks around some targets can be calibrated.
     """
 
     store: WeightStore
     batches: list[Any]
-    settled: Callable[[list[Target]], Compute]
+    compute_for: Callable[[list[Target]], Compute]
     ranking: Ranking
     refit: bool
     every_layer: bool = False
@@ -47,7 +45,7 @@ class ShrinkingContext:
 
     @contextmanager
     def walk(self, targets: list[Target], follow_dense: bool) -> Iterator[Iterable[Segment]]:
-        with closing(walk(self.store, targets, self.batches, self.settled(targets), follow_dense)) as segments:
+        with closing(walk(self.store, targets, self.batches, self.compute_for(targets), follow_dense)) as segments:
             total = count_segments(self.store.network, targets)
             yield progress_bar("Calibrating", "block", segments, total, shown=self.show_progress)
 
@@ -67,7 +65,6 @@ class Shrinker(ABC):
         self.skipped: dict[str, str] = {}
         self.search: dict[str, Any] | None = None  # what a search for a size or a speed saw
         self._units_before = self.units()
-        self._parameters_before = self._parameters()
 
     @abstractmethod
     def units(self) -> dict[str, int]:
@@ -85,9 +82,6 @@ class Shrinker(ABC):
         now = self.units()
         return [LayerCount(name, size, size - now[name]) for name, size in self._units_before.items()]
 
-    def parameters_removed(self) -> float:
-        return 1 - self._parameters() / self._parameters_before
-
     def survivors(self, count: int) -> int:
         return max(1, count - round(self.sparsity * count))
 
@@ -100,6 +94,3 @@ class Shrinker(ABC):
             )
         if abs(1 - left / total - self.sparsity) > 0.005:
             self.notes.append(f"pruning.sparsity was rounded to {1 - left / total:.3g}, as {why}")
-
-    def _parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.network.parameters())

@@ -1,6 +1,5 @@
 """Find the share of a convolutional network's channels that meets a size or a speed."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,9 +8,10 @@ import torch
 from torch import nn
 
 from prunelab.core.errors import InputError
+from prunelab.models.scope import Selection
 from prunelab.pruning.shrinking.base import Kept, ShrinkingContext
 from prunelab.pruning.shrinking.channels import Channels
-from prunelab.pruning.shrinking.goal import SLACK, Shrinking, latency_share, parameter_count
+from prunelab.pruning.shrinking.goal import SLACK, Goal, latency_share, parameter_count
 from prunelab.pruning.shrinking.rehearsal import copy_of
 
 _HALVINGS = 8
@@ -20,18 +20,12 @@ _HALVINGS = 8
 class ChannelSearch(Channels):
     """Every layer gives up the same share, which is found by halving."""
 
-    def __init__(self, network: nn.Module, goal: Shrinking, batch: Any, multiple: int) -> None:
-        self._multiple = multiple
-        super().__init__(network, 0.5, (), (), batch)
+    def __init__(self, network: nn.Module, goal: Goal, batch: Any, multiple: int) -> None:
+        super().__init__(network, 0.5, Selection(), multiple, batch)
         self.goal, self._batch = goal, batch
         self.notes = [message for message in self.notes if "rounded" not in message]
         if goal.parameters:
             self._find(partial(_parameter_share, network))
-
-    def survivors(self, count: int) -> int:
-        """A width that the masks' pattern divides must stay so."""
-        step = math.gcd(count, self._multiple)
-        return step * super().survivors(count // step)
 
     def choose(self, context: ShrinkingContext) -> Kept:
         def timed(smaller: nn.Module) -> float:
@@ -66,8 +60,9 @@ class ChannelSearch(Channels):
         chosen, self.sparsity, parameters = min(met, key=lambda each: each[1])
         self._widths = self._wanted_widths()
         if chosen["cost"] < self.goal.share * (1 - SLACK[self.goal.measure]):
+            nearest = chosen["cost"] * self.goal.reached
             self.notes.append(
-                f"Channels come in whole steps, so the nearest to shrink.{self.goal.measure} was {chosen['cost']:.3f}"
+                f"Channels come in whole steps, so the nearest to shrink.{self.goal.measure} was {nearest:.3f}"
             )
         self.search = {
             "dense": {"channels": sum(self.units().values())},

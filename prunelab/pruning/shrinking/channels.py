@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
 from itertools import chain
-from math import lcm
+from math import gcd, lcm
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from prunelab.core.errors import InputError, first_line, required, some
 from prunelab.core.notes import note
 from prunelab.models.batches import leading, moved
 from prunelab.models.modes import device_of, differentiating, evaluating
-from prunelab.models.scope import find_scope, model_to_shrink
+from prunelab.models.scope import Selection, find_scope, model_to_shrink
 from prunelab.models.slicing import resize
 from prunelab.models.targets import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Target, is_matrix_layer
 from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
@@ -28,16 +28,15 @@ _NOT_TRACED = "no output depends on its channels"
 class Channels(Shrinker):
     """Each set of coupled channels goes by the name of its first layer, and gives up the same share."""
 
-    def __init__(
-        self, network: nn.Module, sparsity: float, include: Sequence[str], exclude: Sequence[str], batch: Any
-    ) -> None:
+    def __init__(self, network: nn.Module, sparsity: float, selection: Selection, multiple: int, batch: Any) -> None:
+        self._multiple = multiple
         self._library = required("torch_pruning", "pruning.pattern=channels", "channels")
         self._pretrained = model_to_shrink(network)
         self._config = None if self._pretrained is None else self._pretrained.config
-        self._check(network, narrowed=bool(include or exclude))
+        self._check(network, narrowed=any(selection))
         self._example = moved(leading(batch, 1), device_of(network))
         self._modes = [False, True] if _runs_in_training(network, self._example) else [False]
-        scope = find_scope(network, include, exclude)
+        scope = find_scope(network, *selection)
         chosen = {target.module: target for target in scope.targets if target.observable}
         self._roots: dict[str, Target] = {}
         self._parts: dict[str, int] = {}  # grouped layers need the same count from each of their groups
@@ -76,6 +75,11 @@ class Channels(Shrinker):
 
     def units(self) -> dict[str, int]:
         return {name: root.shape[0] for name, root in self._roots.items()}
+
+    def survivors(self, count: int) -> int:
+        """A width that a later pattern divides must stay so."""
+        step = gcd(count, self._multiple)
+        return step * super().survivors(count // step)
 
     def choose(self, context: ShrinkingContext) -> Kept:
         kept, norm = {}, self._library.importance.GroupMagnitudeImportance(p=2, normalizer=None)

@@ -53,10 +53,17 @@ class Shrinking:
     def share(self) -> float:
         return self.parameters or self.latency or 0.0
 
+
+@dataclass(frozen=True)
+class Goal(Shrinking):
+    """With shares of the model in hand, which has `reached` that share of the first one. Messages use the first's."""
+
+    reached: float = 1.0
+
     def out_of_reach(self, least: float, units: Sequence[str]) -> InputError:
         return InputError(
-            f"shrink.{self.measure} is {self.share:g}, but removing {' and '.join(units)} can't get below "
-            f"{least + 0.0005:.3f}. Ask for that or more."
+            f"shrink.{self.measure} is {self.share * self.reached:g}, but removing {' and '.join(units)} can't get "
+            f"below {least * self.reached + 0.0005:.3f}. Ask for that or more."
         )
 
 

@@ -20,7 +20,7 @@ from prunelab.pruning.learning.inputs import token_count, within
 from prunelab.pruning.learning.teacher import Teacher
 from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
 from prunelab.pruning.shrinking.channel_search import ChannelSearch
-from prunelab.pruning.shrinking.goal import SLACK, Shrinking, latency_share, parameter_count
+from prunelab.pruning.shrinking.goal import SLACK, Goal, latency_share, parameter_count
 from prunelab.pruning.shrinking.plans import Plans
 from prunelab.pruning.shrinking.proof import PlanCheck, Proof
 from prunelab.pruning.shrinking.rehearsal import copy_of
@@ -34,7 +34,7 @@ _TIMINGS = 4
 
 
 def shrinker_for_goal(
-    store: WeightStore, goal: Shrinking, batch: Any, multiple: int, check_plan: PlanCheck | None
+    store: WeightStore, goal: Goal, batch: Any, multiple: int, check_plan: PlanCheck | None
 ) -> Shrinker:
     if goal.latency and store.by_blocks:
         raise InputError("shrink.latency times the whole model on the device. Set model.offload to none.")
@@ -49,9 +49,7 @@ def shrinker_for_goal(
 class UnitSearch(TransformerShrinker):
     """Each kind is tried alone at two sizes. The mixture that should then do the least harm is tried too."""
 
-    def __init__(
-        self, network: nn.Module, goal: Shrinking, multiple: int, batch: Any, check_plan: PlanCheck | None
-    ) -> None:
+    def __init__(self, network: nn.Module, goal: Goal, multiple: int, batch: Any, check_plan: PlanCheck | None) -> None:
         if "channels" in (goal.units or ()):
             raise InputError("shrink.units has channels, which are for convolutional networks, beside other kinds.")
         kinds, reasons, self.goal = [], {}, goal
@@ -111,7 +109,8 @@ class UnitSearch(TransformerShrinker):
         close = [sizes for sizes in finalists if self._cost(sizes) >= goal.share * (1 - SLACK[goal.measure])]
         chosen = min(close or finalists, key=self._harm) if len(names) > 1 else finalists[0]
         if not close:
-            note(f"Only whole units can go, so the closest shrink.{goal.measure} was {self._cost(chosen):.3f}")
+            closest = self._cost(chosen) * goal.reached
+            note(f"Only whole units can go, so the closest shrink.{goal.measure} was {closest:.3f}")
         figures = {"parameters": self._parameter_share(chosen), goal.measure: self._cost(chosen)}
         return {"dense": plans.dense, "sizes": chosen, **figures, "trials": self._trials}
 
@@ -161,10 +160,10 @@ class UnitSearch(TransformerShrinker):
         judging = list(within(batches[::-1], min(_JUDGING_TOKENS, sum(map(token_count, batches)) // 4)))
         tokens = max(_TRIAL_TOKENS, 2 * max(layer.shape[1] for layer in layers))
         self._fitting = list(within(batches[: -len(judging)] or batches, tokens))
-        self._compute = context.settled(self.model.landmarks())
+        self._compute = context.compute_for(self.model.landmarks())
         with context.store.whole():
             self._teacher = Teacher(self.network, [], set(self.network.modules()), batches[0], self._compute)
-            self._lessons = [self._teacher.record(batch, Tensor.cpu) for batch in judging]
+            self._recorded = [self._teacher.record(batch, Tensor.cpu) for batch in judging]
 
     def _harm(self, sizes: Sizes) -> float:
         """The KL divergence from the dense model, after a short refit."""
@@ -177,7 +176,7 @@ class UnitSearch(TransformerShrinker):
             shrinker.cut(Solver(kinds[0].model, kinds, sizes, context).solve())
             self._teacher.network = twin.network
             with twin.whole():
-                harm = sum(float(self._teacher.loss(lesson, 0)) for lesson in self._lessons) / len(self._lessons)
+                harm = sum(float(self._teacher.loss(record, 0)) for record in self._recorded) / len(self._recorded)
         self._teacher.network = self.network
         self._trials.append({"sizes": sizes, "cost": self._cost(sizes), "harm": harm})
         if self._context.show_progress:

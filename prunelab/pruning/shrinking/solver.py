@@ -72,7 +72,9 @@ class Solver:
             if context.weigh_outputs and not (context.reconstruction or (self.widths and context.ranking == "error")):
                 note("pruning.weigh_outputs was ignored. It needs reconstruction, or ADMM on neurons or heads")
             elif context.weigh_outputs:
-                self.importance = measure_importance(context.store, targets, context.batches, context.settled(targets))
+                self.importance = measure_importance(
+                    context.store, targets, context.batches, context.compute_for(targets)
+                )
             with context.walk(targets, True) as segments:
                 for segment in segments:
                     self._refit(segment)

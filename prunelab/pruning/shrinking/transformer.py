@@ -49,12 +49,15 @@ class TransformerShrinker(Shrinker):
 
 class OneKind(TransformerShrinker):
     def __init__(
-        self, network: nn.Module, sparsity: float, name: str, batch: Any | None, check_plan: PlanCheck | None
+        self, network: nn.Module, sparsity: float, name: str, multiple: int, batch: Any | None, check_plan: PlanCheck
     ) -> None:
         try:
             self.proof = Proof(network, batch, check_plan)
             kind = KINDS[name](Transformer(network))
-            size = kind.nearest((1 - sparsity) * kind.size)
+            wanted = (1 - sparsity) * kind.size
+            size = kind.nearest(wanted)
+            if multiple > 1:
+                size = min(kind.fast_sizes(multiple), key=lambda size: abs(size - wanted))
             self.proof.check(kind, size)
         except UnavailableError as error:
             raise InputError(

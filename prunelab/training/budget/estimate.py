@@ -20,25 +20,17 @@ from prunelab.finetune.extension import Extended, Extension, base_of
 from prunelab.finetune.lora import LoRA, narrow_frozen
 from prunelab.finetune.optimizer import OptimizerFactory
 from prunelab.finetune.recompute import recompute_blocks
-from prunelab.models.batches import first_tensor
 from prunelab.models.blocks import find_blocks, find_stacks
 from prunelab.models.modes import without_cache
-from prunelab.models.scope import find_scope
-from prunelab.models.targets import Target
-from prunelab.pruning.allocations.by_score import Global, Sensitivity
-from prunelab.pruning.calibration.batches import GRADIENT_STEP_TOKENS
-from prunelab.pruning.calibration.importance import keeps_correlations
-from prunelab.pruning.learning.inputs import STEP_TOKENS
-from prunelab.pruning.learning.teacher import WATCHED_DEPTHS
 from prunelab.pruning.masks import Masks
-from prunelab.pruning.methods.base import solves_as
-from prunelab.pruning.methods.sparsegpt import SparseGPT
-from prunelab.pruning.settings import Settings
+from prunelab.stages.base import Stage
+from prunelab.stages.memory import Memory, Shapes
+from prunelab.stages.stage_list import StageList
 from prunelab.training.budget.footprint import Estimate
 from prunelab.training.budget.tracing import AnyTask, empty_batch, empty_copy, peak_bytes
 
 _TRACED_BLOCKS = (4, 8)  # a deeper stack is traced at these two depths, and the rest is a straight line
-_LOGIT_COPIES = 4
+
 _MOST_SLACK = 300_000_000  # glibc's heap, as measured on distilgpt2
 
 
@@ -59,6 +51,7 @@ class Workload:
     Attributes:
         example: A batch, of which only the shape of one sample counts.
         process: What Python and the libraries take.
+        in_training: The stage that a mask policy goes on with.
         shards: Over how many processes the weights and their training state are spread.
         returns_freed: Whether the allocator has been told to keep nothing.
         frozen_dtype: What the weights under LoRA are held in.
@@ -70,11 +63,11 @@ class Workload:
     example: Any
     device: torch.device
     process: int
-    pruning: Settings | None = None
+    stages: StageList | None = None
     distillation: Distillation | None = None
     keeps_dense: bool = False
     private: bool = False
-    prunes_in_training: bool = False
+    in_training: Stage | None = None
     shards: int = 1
     returns_freed: bool = False
     export_dtype: torch.dtype | None = None
@@ -87,9 +80,7 @@ class Workload:
     def estimate(self, step: Step | None) -> Estimate:
         """With no step, that of a run that doesn't train."""
         dense = _bytes(chain(self.network.parameters(), self.network.buffers()))
-        masked = self.pruning is not None and not self.pruning.shrinks
-        stored, working = self._calibration()
-        lessons, learning = self._learning()
+
         blocks = find_blocks(base_of(self.network))
         largest = max(weight.nbytes for weight in self.network.parameters())
         exported = sum(
@@ -101,23 +92,17 @@ class Workload:
             block=4 * max((sum(weight.numel() for weight in block.parameters()) for block in blocks), default=0),
             outside=dense - sum(_bytes(block.parameters()) for block in blocks),
             weights=dense,
-            masks=sum(target.size for target in self._targets) * masked,
+            masks=max((memory.masks for memory in self._by_stage.values()), default=0),
             teacher=dense * (self.keeps_dense or self.distillation is not None),
             gradients=0,
             optimizer=0,
             activations=0,
-            trial_copy=dense if self.pruning is not None and self.pruning.changes_shapes else 0,
-            calibration=stored + working,
-            stored=stored,
-            importance=(importance := self._importance()),
-            logits=self._logits() if importance else 0,
-            scores=self._scores(),
-            lessons=lessons,
-            learning=learning,
+            by_stage=self._by_stage,
             scoring=3 * largest // 2,
             exported=exported,
             slack=0,
-            prunes_in_training=self.prunes_in_training,
+            pruning_in_training=self.in_training.memory(self._shapes).peak if self.in_training else 0,
+            saved_models=max(1, min(2, len(self._by_stage))) + sum(stage.trains for stage in (self.stages or [])[:-1]),
         )
         if step is None:
             return idle
@@ -144,10 +129,13 @@ class Workload:
     def _trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._attached.parameters() if parameter.requires_grad]
 
+    @property
+    def _shapes(self) -> Shapes:
+        return Shapes(base_of(self.network), self.example)
+
     @cached_property
-    def _targets(self) -> list[Target]:
-        pruning = self.pruning
-        return [] if pruning is None else find_scope(base_of(self.network), pruning.include, pruning.exclude).targets
+    def _by_stage(self) -> dict[str, Memory]:
+        return self.stages.memory(self._shapes) if self.stages else {}
 
     def _attach(self, network: nn.Module) -> nn.Module:
         with isolate_rng(), torch.device("meta"), warnings.catch_warnings(action="ignore"), unreported():
@@ -197,69 +185,8 @@ class Workload:
             with without_cache(network), without_cache(dense):
                 return peak_bytes(work), _bytes(weight for weight in network.parameters() if weight.requires_grad)
 
-    def _importance(self) -> int:
-        settings = self.pruning
-        if settings is None or not (settings.options.weigh_outputs or isinstance(settings.allocation, Sensitivity)):
-            return 0
-        shapes = [target.shape for target in self._targets if target.observable]
-        blocks = sum(map(len, find_stacks(base_of(self.network))))
-        layers = sum(shape[0] ** (2 if keeps_correlations(shape) else 1) for shape in shapes)
-        return 4 * (layers + blocks * min(map(min, shapes), default=0) ** 2)
-
-    def _logits(self) -> int:
-        head = getattr(self.network, "get_output_embeddings", lambda: None)()
-        tokens = max(GRADIENT_STEP_TOKENS, first_tensor(self.example).shape[-1])
-        return _LOGIT_COPIES * 4 * tokens * getattr(head, "out_features", 0)
-
-    def _scores(self) -> int:
-        if (settings := self.pruning) is None:
-            return 0
-        kinds = len(settings.needs.from_calibration + settings.needs.from_training)
-        copies = kinds + bool(kinds) + isinstance(settings.allocation, Global)  # the sums, a gradient, sorted scores
-        return 4 * copies * sum(target.size for target in self._targets)
-
-    def _learning(self) -> tuple[int, int]:
-        """The dense model's stored outputs; and the latent weights, with the work of one step."""
-        if self.pruning is None or (options := self.pruning.learning) is None:
-            return 0, 0
-        latent, sample = 4 * sum(target.size for target in self._targets), first_tensor(self.example)[0]
-        if sample.is_floating_point():
-            note(
-                "The memory of pruning.learn is only counted in full for text. Its activations and records are left out"
-            )
-            return 0, latent
-        outputs = 1 + len(WATCHED_DEPTHS) * bool(options.hidden_weight)
-        lessons = 2 * outputs * options.tokens * min(target.shape[1] for target in self._targets)
-        # The backward pass keeps about one number for each input and each output of a layer.
-        activations = 4 * max(STEP_TOKENS, sample.numel()) * sum(sum(target.shape) for target in self._targets)
-        heads = 2 * max(weight.nbytes for weight in self.network.parameters())  # the dense one's copy, and the logits
-        return lessons, latent + activations + heads + self._slack(activations)
-
     def _slack(self, activations: int) -> int:
         return min(activations, _MOST_SLACK) * (self.device.type == "cpu" and not self.returns_freed)
-
-    def _calibration(self) -> tuple[int, int]:
-        """The stored inputs of one block; and its weights, its statistics and the solver's copies of a layer."""
-        settings = self.pruning
-        if settings is None or not (settings.sparsity or settings.goal or settings.grid):
-            return 0, 0
-        solving = 4 * max(target.size for target in self._targets) * (4 if settings.calibrates else 3)
-        if not settings.calibrates:
-            return 0, solving
-        stacks = find_stacks(base_of(self.network))
-        block = set(stacks[0][0].modules()) if stacks else set(self.network.modules())
-        layers = [target for target in self._targets if target.module in block] or self._targets
-        sample, width = first_tensor(self.example)[0], min(target.shape[1] for target in layers)
-        stored = (
-            4 * settings.options.calibration_samples * sample.numel() * (1 if sample.is_floating_point() else width)
-        )
-        squares = [4 * target.shape[1] ** 2 for whole in layers for target in whole.parts()]
-        if solves_as(settings.method, SparseGPT) and not settings.follows_dense:
-            # Its one factor, beside the copy that it is made from or, later, the solver's copies of the layer.
-            return stored, sum(squares) + max(squares) + max(*squares, solving)
-        grams = sum(squares) + 3 * max(squares) if settings.needs.gram or settings.follows_dense else 0
-        fitting = 4 * _bytes(target.weight for target in layers) if settings.reconstruction else 0
-        return stored * (3 if settings.follows_dense else 1), grams + solving + fitting
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

@@ -1,8 +1,10 @@
 """What a run takes of the device, of main memory and of the disk, given the sizes of its parts."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 
 from prunelab.models.store import Offload
+from prunelab.stages.memory import Memory
 
 
 @dataclass(frozen=True)
@@ -12,13 +14,8 @@ class Estimate:
     Attributes:
         block: The largest block, in fp32.
         outside: The weights outside the blocks.
-        calibration: The work on one block, and `stored`, its inputs, which are never on a GPU.
-        trial_copy: The copy of the model on which shrinking is tried.
-        importance: The moments that Sensitivity and weigh_outputs measure.
-        logits: A batch's, with their probabilities and gradients, while those moments are measured.
-        scores: What is kept of every weight while pruning, such as the sums of its gradients.
-        lessons: The dense model's outputs that pruning.learn stores, which are never on a GPU.
-        learning: Its fp32 copy of the weights, and the work of one step.
+        by_stage: What each stage but training needs, by its title.
+        saved_models: How many copies of the model the run keeps to resume from.
         scoring: The work of evaluating, beyond the weights.
         exported: The weights in the export's dtype.
         slack: What training has freed and the allocator keeps.
@@ -34,42 +31,43 @@ class Estimate:
     gradients: int
     optimizer: int
     activations: int
-    calibration: int
-    stored: int
-    trial_copy: int
-    importance: int
-    logits: int
-    scores: int
-    lessons: int
-    learning: int
+    by_stage: Mapping[str, Memory]
     scoring: int
     exported: int
     slack: int
-    prunes_in_training: bool
+    pruning_in_training: int
+    saved_models: int
     trains: bool = False
     shards: int = 1
     offload: Offload = "none"
 
     @property
+    def most(self) -> Memory:
+        """The most that any stage needs of each kind. What is recorded adds up."""
+        parts = [asdict(memory) for memory in (Memory(), *self.by_stage.values())]
+        most = Memory(**{kind: max(part[kind] for part in parts) for kind in parts[0]})
+        return replace(most, recorded=sum(part["recorded"] for part in parts))
+
+    @property
     def training(self) -> int:
-        passing = max(self.gradients + self.activations, self._pruning * self.prunes_in_training)
+        passing = max(self.gradients + self.activations, self.pruning_in_training)
         held = self.weights + self.masks // self.shards + self.teacher + self.optimizer
         return self.process + held + passing + self.slack
 
     @property
     def stages(self) -> dict[str, int]:
-        """The peak of main memory in each stage but training."""
+        """The peak of main memory in each stage but training, and in evaluating and exporting."""
         if self.offload == "disk":
-            pruning = max(self._on_one_block, self.block + self.scoring + self.logits if self.logits else 0)
-            working = {"evaluation": self.block + self.scoring, "pruning": pruning, "export": self.scoring}
-            return {stage: self.process + size for stage, size in working.items()}
-        working = {
-            "evaluation": self.scoring,
-            "pruning": self._pruning + self.lessons + self.trial_copy,
-            **({"learning": self.learning + self.lessons} if self.learning else {}),
-            "export": self.exported + self.scoring + self.slack,
-        }
-        return {stage: self.process + self.dense + self.masks + self.teacher + size for stage, size in working.items()}
+            held, evaluation, export = self.process, self.block + self.scoring, self.scoring
+            own = {
+                title: self.block + max(memory.working, self.scoring + memory.logits if memory.logits else 0)
+                for title, memory in self.by_stage.items()
+            }
+        else:
+            held = self.process + self.dense + self.masks + self.teacher
+            evaluation, export = self.scoring, self.exported + self.scoring + self.slack
+            own = {title: memory.peak + self.most.recorded for title, memory in self.by_stage.items()}
+        return {name: held + size for name, size in {"evaluation": evaluation, **own, "export": export}.items()}
 
     @property
     def outside_training(self) -> int:
@@ -79,14 +77,15 @@ class Estimate:
     def on_device(self) -> int:
         """The least that a GPU needs."""
         resident = self.dense + self.masks + self.teacher if self.offload == "none" else self.outside + self.block
-        running = resident + max(self.scoring + self.logits, self.learning)
-        return max((self.training - self.process) * self.trains, running, self._on_one_block)
+        running = resident + max(self.scoring + self.most.logits, self.most.learning)
+        return max((self.training - self.process) * self.trains, running, self.block + self.most.working)
 
     @property
     def beside_a_device(self) -> int:
         """Main memory, when a GPU does the work. After training there, the whole model comes back, unless sharded."""
         if self.offload != "disk":
-            return replace(self, learning=0).outside_training
+            off_device = {title: replace(memory, learning=0) for title, memory in self.by_stage.items()}
+            return replace(self, by_stage=off_device).outside_training
         returning = (self.dense + self.masks) * (self.trains and self.shards == 1)
         return self.process + self.block + self.scoring + returning
 
@@ -97,24 +96,13 @@ class Estimate:
     @property
     def scratch(self) -> int:
         """The disk that is in use only while the run lasts."""
-        pruning = self.stored + self.importance + self.scores + self.trial_copy
+        pruning = self.most.stored + self.most.importance + self.most.scores + self.most.trial_copy
         passing = max(pruning, self.exported * (self.exported != self.dense))
         passing = max(passing, self.weights * (self.shards > 1 or self.weights < self.dense) * self.shards)
         return (self.dense + self.masks + self.teacher + passing) * (self.offload == "disk")
 
     @property
     def run_folder(self) -> int:
-        """The pruned model is kept to resume from. Its finished blocks are, until that is written."""
-        return (
-            self.dense
-            + self.masks // 8
-            + max(self.exported, (self.dense - self.outside + self.importance) * bool(self.stored))
-        )
-
-    @property
-    def _pruning(self) -> int:
-        return max(self.calibration, self.logits) + self.importance + self.scores
-
-    @property
-    def _on_one_block(self) -> int:
-        return self.block + self.calibration - self.stored
+        """Models are kept to resume from. A stage's finished blocks are, until its model is written."""
+        blocks = (self.dense - self.outside + self.most.importance) * bool(self.most.stored)
+        return self.saved_models * (self.dense + self.masks // 8) + max(self.exported, blocks)

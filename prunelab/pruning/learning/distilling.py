@@ -28,7 +28,7 @@ from prunelab.pruning.learning.inputs import (
 )
 from prunelab.pruning.learning.options import Learning
 from prunelab.pruning.learning.student import Student
-from prunelab.pruning.learning.teacher import Lesson, Teacher
+from prunelab.pruning.learning.teacher import Teacher, TeacherOutputs
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.patterns.shapes import Pattern
 
@@ -47,7 +47,7 @@ def check_learning(store: WeightStore, options: Learning) -> None:
         )
 
 
-class Course:
+class DistillationRun:
     def __init__(
         self, store: WeightStore, options: Learning, compute: Compute, journal: Journal, show_progress: bool
     ) -> None:
@@ -65,8 +65,8 @@ class Course:
             self.teacher = Teacher(self.network, blocks, {target.module for target in targets}, like, self.compute)
             written = self._sampled(read, like)
             batches = self.bar("Recording the dense model", "batch", [*read, *written])
-            self.lessons = [self.teacher.record(batch, Tensor.cpu) for batch in batches]
-        distinct = sum(token_count(lesson.batch) for lesson in self.lessons)
+            self.recorded = [self.teacher.record(batch, Tensor.cpu) for batch in batches]
+        distinct = sum(token_count(record.batch) for record in self.recorded)
         if written and self.options.sampled is None:
             note(
                 f"The data has {sum(map(token_count, read)):,} of pruning.learn's {self.options.tokens:,} tokens, "
@@ -98,7 +98,7 @@ class Course:
             done = self._resume(student)
             with student.learning():
                 for step in self.bar("Learning", "step", range(done + 1, len(steps) + 1)):
-                    student.pace = min(step / warmup, (len(steps) - step + 1) / (len(steps) - warmup + 1))
+                    student.rate_share = min(step / warmup, (len(steps) - step + 1) / (len(steps) - warmup + 1))
                     if not (loss := self.teacher.loss(steps[step - 1], self.options.hidden_weight)).isfinite():
                         raise FloatingPointError("The loss of pruning.learn is not finite. Lower pruning.learn.rate.")
                     loss.backward()
@@ -120,14 +120,14 @@ class Course:
         student.publish()
         return done
 
-    def _steps(self) -> list[Lesson]:
-        def shuffled() -> Iterator[Lesson]:
+    def _steps(self) -> list[TeacherOutputs]:
+        def shuffled() -> Iterator[TeacherOutputs]:
             generator = torch.Generator().manual_seed(0)
             while True:
-                yield from (self.lessons[index] for index in torch.randperm(len(self.lessons), generator=generator))
+                yield from (self.recorded[index] for index in torch.randperm(len(self.recorded), generator=generator))
 
-        count = sum(1 for _ in within((lesson.batch for lesson in shuffled()), self.options.tokens))
-        return [lesson for _, lesson in zip(range(count), shuffled(), strict=False)]
+        count = sum(1 for _ in within((record.batch for record in shuffled()), self.options.tokens))
+        return [record for _, record in zip(range(count), shuffled(), strict=False)]
 
     def _trained(self, targets: list[Target]) -> list[nn.Parameter]:
         head = set(self.teacher.head.parameters()) if self.teacher.head else set()

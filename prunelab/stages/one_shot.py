@@ -1,8 +1,10 @@
-"""`prune`: one-shot pruning with no Trainer."""
+"""`prune`: a list of stages, with no Trainer."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from copy import copy
+from dataclasses import dataclass, replace
+from itertools import tee
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import torch
@@ -11,13 +13,19 @@ from torch import Tensor, nn
 from prunelab.core.notes import kept_in, note
 from prunelab.models.batches import plain
 from prunelab.models.modes import device_of, outside_inference_mode
+from prunelab.models.scope import selection_of
 from prunelab.models.store import WeightStore
 from prunelab.models.weights import adapted_layers
+from prunelab.pruning.calibration.batches import CalibrationData
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.report import PruningReport
-from prunelab.pruning.session import PruningSession
-from prunelab.pruning.settings import PruningOptions, Settings
+from prunelab.pruning.settings import PruningOptions
 from prunelab.pruning.shrinking.goal import Shrinking
+from prunelab.stages.base import Sections, Stage
+from prunelab.stages.context import Context
+from prunelab.stages.lineage import first_parameters, remember
+from prunelab.stages.runner import Runner
+from prunelab.stages.stage_list import StageList
 
 if TYPE_CHECKING:
     from prunelab.evaluation.task import Task
@@ -31,9 +39,10 @@ _ADAPTERS_MERGED = (
 @dataclass(eq=False, kw_only=True)
 class _PruneOptions(PruningOptions):
     calibration: Iterable[Any] | None = None
-    calibration_samples: int | None = None  # type: ignore[assignment]
+    calibration_samples: int | None = None
     task: "Task | None" = None
     shrink: Shrinking | None = None
+    stages: Sequence[Stage] | None = None
     device: torch.device | str | None = None
 
 
@@ -58,6 +67,7 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
         calibration: Batches, each a tensor, a tuple or a dict. All are used unless `calibration_samples` is given.
         task: Has the loss, for a method that needs gradients. By default, inferred from the network or the batches.
         shrink: A size or a speed to reach by removing whole units, before any masks.
+        stages: Run these, and no others. An argument that one leaves out comes from those of this call.
         device: Where to compute, a block at a time. By default, where the network is.
     """
 
@@ -67,22 +77,40 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
 
         return summed_loss(options.task or infer_task(network, None, batch), network, batch)
 
-    settings = Settings(options, options.shrink, can_calibrate=options.calibration is not None)
-    settings.check_aim(settings.sparsity)
+    can_calibrate = options.calibration is not None
+    stages = StageList(Sections(options, options.shrink, can_calibrate=can_calibrate), options.stages)
     with outside_inference_mode(network):
-        store = WeightStore(network, torch.device(options.device or device_of(network)))
-        rereads = isinstance(options.calibration, Sized)  # so that `learn` can go beyond `calibration_samples`
-        more_data = (lambda _: map(plain, options.calibration or ())) if rereads else None
-        session = PruningSession(store, settings, options.calibration, loss, more_data=more_data)
+        context = Context(
+            store=WeightStore(network, torch.device(options.device or device_of(network))),
+            masks=Masks(),
+            data=_calibration_data(options.calibration),
+            loss=loss,
+            usual=selection_of(options.include, options.exclude),
+            samples=options.calibration_samples,
+            can_calibrate=can_calibrate,
+            first_parameters=first_parameters(network) if stages.is_explicit else 0,
+        )
+        runner = Runner(stages, context)
+        runner.check()
         adapted = adapted_layers(network)
-        for layer in (layer for layer in adapted.values() if not layer.merged):
-            layer.merge()
-        session.begin(Masks())
-        with kept_in(session.notes):
-            if adapted:
+        if adapted:
+            for layer in (layer for layer in adapted.values() if not layer.merged):
+                layer.merge()
+            context.read_masks()
+            with kept_in(context.notes):
                 note(_ADAPTERS_MERGED, *adapted)
-            session.prune(settings.sparsity)
-        return session.report
+        reports = runner.run_until(len(stages))
+        remember(network, reports, context.starting_parameters)
+        return replace(context.report(), stages=reports)
+
+
+def _calibration_data(batches: Iterable[Any] | None) -> CalibrationData:
+    if batches is None or isinstance(batches, Tensor) or hasattr(batches, "keys"):
+        return CalibrationData(lambda _: batches)
+    if isinstance(batches, Sized) or not isinstance(batches, Iterator):
+        return CalibrationData(lambda _: map(plain, batches), examples=batches)
+    start = tee(batches, 1)[0]  # it can be gone through only once, and several stages may read it
+    return CalibrationData(lambda _: map(plain, copy(start)), examples=copy(start))
 
 
 prune = _spelled_out(_PruneOptions, _prune)

@@ -1,0 +1,132 @@
+"""The `evaluate` section: what is scored, and on which batches."""
+
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+from torch.utils.data import DistributedSampler
+
+from prunelab.compat.lightning import isolate_rng
+from prunelab.core.errors import InputError, check_at_least
+from prunelab.core.notes import note
+from prunelab.core.progress import progress_bar
+from prunelab.data.contents import contents_of
+from prunelab.evaluation.continuations import OPENINGS
+from prunelab.evaluation.scoring import score
+from prunelab.evaluation.zero_shot import Suite
+from prunelab.models.batches import first_samples
+from prunelab.runs.result import Figures
+from prunelab.training.data_parallel import processes_of
+from prunelab.training.loaders import sampled, transferred
+from prunelab.training.logging import shows_progress
+from prunelab.training.module import PrunableModule
+
+_LOADERS = {"test": "test_dataloader", "validation": "val_dataloader"}
+
+
+@dataclass(eq=False)
+class Evaluation:
+    """Score the test split at the start and after each stage, and the validation split at the end.
+
+    Args:
+        enabled: Whether to score anything, during fine-tuning included.
+        max_samples: Score only the first windows of a text, or a fixed sample of all of a split's examples.
+        stride: Tokens between the starts of windows. By default they don't overlap.
+        kl_divergence: Also report KL(dense ‖ pruned), for which a copy of the dense model is kept and run.
+        tasks: Zero-shot tasks to score each model on too, by lm-eval's names, such as [lambada_openai, piqa].
+        task_path: A folder of lm-eval task files of your own.
+        task_samples: Score only the first examples of each task.
+        continuations: How many neutral prompts the report shows continued, by the dense model and the final one.
+        prompts: Your own, in place of those. The report quotes them.
+    """
+
+    enabled: bool = True
+    max_samples: int | None = None
+    stride: int | None = None
+    kl_divergence: bool = False
+    tasks: list[str] | None = None
+    task_path: str | None = None
+    task_samples: int | None = None
+    continuations: int = 3
+    prompts: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        check_at_least("evaluate.max_samples", self.max_samples, 1)
+        check_at_least("evaluate.stride", self.stride, 1)
+        check_at_least("evaluate.task_samples", self.task_samples, 1)
+        check_at_least("evaluate.continuations", self.continuations, 0)
+        if self.continuations > len(OPENINGS) and not self.prompts:
+            note(f"There are {len(OPENINGS)} neutral prompts. For more continuations, set evaluate.prompts")
+        if self.prompts and not (self.continuations and self.enabled):
+            raise InputError("evaluate.prompts is set, but evaluate.continuations is 0 or nothing is evaluated.")
+        if not self.tasks and (self.task_path or self.task_samples):
+            raise InputError(
+                "evaluate.task_path or task_samples is set, but evaluate.tasks isn't. Name the tasks there."
+            )
+        if self.tasks and not self.enabled:
+            raise InputError("evaluate.tasks is set, but evaluate.enabled is false. Leave one of them out.")
+        self.suite = Suite(self.tasks, self.task_path, self.task_samples) if self.tasks else None
+        self.spreads_samples = True  # over a user's own data, in place of taking the first
+
+    def limit(self, data: Any) -> None:
+        """Apply `stride` and `max_samples` to a data module."""
+        if contents := contents_of(data):
+            contents.limit_evaluation(self.stride, self.max_samples)
+        elif self.stride is not None:
+            raise InputError(f"evaluate.stride is {self.stride}, but only TextData has windows. Leave it out.")
+
+    def batches(self, trainer: Trainer, module: LightningModule, data: Any, split: str) -> Iterable[Any]:
+        """A split's batches. Empty if the data module has no such split."""
+        if not is_overridden(_LOADERS[split], data):
+            return []
+        loader = getattr(data, _LOADERS[split])()
+        if contents_of(data):
+            return transferred(trainer, module, data, loader)
+        loader = sampled(loader, self.max_samples) if self.spreads_samples else loader
+        return first_samples(transferred(trainer, module, data, loader), self.max_samples)
+
+    def score(
+        self,
+        module: PrunableModule,
+        batches: Iterable[Any],
+        trainer: Trainer,
+        title: str,
+        dense: nn.Module | None = None,
+    ) -> Figures | None:
+        """The figures over some batches, or None if there are none."""
+        # Loaders draw random numbers, and a resumed run skips finished evaluations.
+        with isolate_rng():
+            if (first := next(remaining := iter(batches), None)) is None:
+                return None
+            total = len(batches) if isinstance(batches, Sized) else None
+            bar = partial(progress_bar, f"Evaluating {title}", total=total, shown=shows_progress(trainer))
+            store = module.store_on(trainer.strategy.root_device)
+            return score(store, module.task_for(first), chain([first], remaining), dense, processes_of(trainer), bar)
+
+    def check(self, module: PrunableModule, data: Any) -> None:
+        if not self.enabled:
+            return
+        if self.suite:
+            self.suite.check(module.network, module.tokenizer)
+        if not is_overridden("test_dataloader", data):
+            raise InputError(
+                f"{type(data).__name__} has no test_dataloader to evaluate on. Add one, or set evaluate.enabled=false."
+            )
+        data.setup("test")
+        if contents_of(data):
+            data.val_dataloader()  # which calibration may have used up
+        if isinstance(getattr(data.test_dataloader(), "sampler", None), DistributedSampler):
+            raise InputError(
+                "test_dataloader has a DistributedSampler, but prunelab shares out its batches. Remove it."
+            )
+
+    def score_tasks(self, module: PrunableModule, trainer: Trainer) -> Figures:
+        with isolate_rng():
+            return (
+                self.suite.score(module.store_on(trainer.strategy.root_device), module.tokenizer) if self.suite else {}
+            )

@@ -1,0 +1,140 @@
+"""The `export` section: round the final weights, and write them."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prunelab.compat.lightning import datamodule_of, isolate_rng, steps_so_far
+from prunelab.compat.torch import tree_map_only
+from prunelab.core.notes import note
+from prunelab.data.classes import name_classes
+from prunelab.data.contents import contents_of
+from prunelab.evaluation.scoring import check_fit
+from prunelab.export.checksums import Exports
+from prunelab.export.formats import Format, Formats, enter_export
+from prunelab.export.source import Source
+from prunelab.export.to_gguf import GGUFType
+from prunelab.export.writing import Provenance, output_of, round_weights, write_export
+from prunelab.finetune.extension import Extended, base_of
+from prunelab.finetune.lora import lora_layers
+from prunelab.models.batches import leading
+from prunelab.pruning.shrinking.goal import parameter_count
+from prunelab.runs.folder import RunFolder
+from prunelab.runs.origin import for_export
+from prunelab.runs.result import RunResult
+from prunelab.training.checks import diverged
+from prunelab.training.loaders import transferred
+from prunelab.training.module import DType, PrunableModule
+
+_BLANK_TOKENS = 16
+
+
+class Export:
+    """Round the weights to the export's dtype, have them evaluated, then write, reload and check the export.
+
+    Args:
+        formats: What to write. safetensors always is, since the others are made from it.
+        dtype: Of the exported weights. By default model.dtype, or else the dtype that the model came in.
+        gguf_type: How the gguf format stores the layers. By default, F16.
+    """
+
+    def __init__(
+        self,
+        formats: list[Format] = ["safetensors"],  # noqa: B006 - the signature is the config's default
+        dtype: DType | None = None,
+        gguf_type: GGUFType | None = None,
+    ) -> None:
+        self.formats = Formats(formats, gguf_type)
+        self.dtype = dtype
+        self.recipe: dict[str, Any] | None = None  # how to build a network that isn't a Hugging Face model
+        self._before_merging: Tensor | None = None
+
+    def dtype_for(self, module: PrunableModule) -> torch.dtype:
+        return getattr(torch, self.dtype) if self.dtype else module.source_dtype
+
+    def check(self, module: PrunableModule) -> None:
+        self.formats.check(module.network, module.tokenizer)
+        self._starting_parameters, data = parameter_count(module.network), datamodule_of(module.trainer)
+        with isolate_rng():
+            self._sample = _sample(module, data)
+            if self._sample is not None:
+                task = module.task_for(self._sample) if module.needs_labels else None
+                check_fit(module.store_on(module.trainer.strategy.root_device), task, self._sample)
+        if self._sample is not None and module.recipe.privacy:
+            length = getattr(data, "sequence_length", None) or _BLANK_TOKENS * bool(contents_of(data))
+            self._sample = _impersonal(self._sample, length)
+
+    def remember_outputs(self, module: PrunableModule) -> None:
+        """While the adapters are still apart from the weights."""
+        module.unshard()
+        if lora_layers(module.network) and self._sample is not None:
+            self._before_merging = self._outputs(module)
+
+    def check_trained(self, module: PrunableModule, result: RunResult) -> None:
+        """After training: the outputs must be numbers, and merging has moved them by some amount."""
+        if self._sample is None:
+            return
+        before, after, self._before_merging = self._before_merging, self._outputs(module), None
+        if (after.isnan() | after.isposinf()).any():
+            steps = steps_so_far(module.trainer)
+            raise diverged(f"Training diverged. The outputs are NaN or infinite after step {steps}")
+        if before is not None:
+            result.merge_drift = float((after - before).norm() / before.norm().clamp(min=1e-30))
+
+    def round(self, module: PrunableModule) -> bool:
+        """True if that changed any weight."""
+        return round_weights(module.network, self.dtype_for(module))
+
+    def write(self, module: PrunableModule, folder: RunFolder, untouched: Collection[str]) -> None:
+        network, result, dtype, sample = module.network, folder.result, self.dtype_for(module), self._sample
+        if sample is None:
+            note("There was no batch to compare outputs on, so only the export's weights were checked")
+        if isinstance(network, Extended):
+            kind = type(network.extension).__name__
+            note(f"Open the export with prunelab.load: from_pretrained leaves out its {kind} weights")
+        if result.steps:
+            name_classes(base_of(network), result.protocol.get("classes", {}))
+        if result.origin and "rounded" in result.sparsity:
+            targeted = sum(layer.size for layer in result.layers)
+            result.origin["rounded_zeros"] = round(result.sparsity["rounded"] * targeted)
+
+        details = {"network": self.recipe, "origin": result.origin and for_export(result.origin)}
+        details |= {"lineage": result.lineage}  # type: ignore[dict-item]
+        details |= {key: value for key, value in result.protocol.items() if key == "image_depth"}  # type: ignore[misc]
+        has_own_template = getattr(datamodule_of(module.trainer), "chat_template", None)
+        provenance = Provenance(
+            details=details, own_tokenizer=module.has_own_tokenizer and not has_own_template, untouched=untouched
+        )
+        task = module.task_for(sample) if sample is not None and module.needs_labels else None
+        store = module.store_on(module.trainer.strategy.root_device)
+        write_export(folder.export, network, dtype, module.tokenizer, provenance, sample, task, store)
+
+        source, parameters = Source.of(network), result.origin["parameters"] if result.origin else None
+        dense = dtype.itemsize * (parameters or self._starting_parameters) + (source.unused_bytes if source else 0)
+        result.export = Exports(dtype=str(dtype).removeprefix("torch."), bytes={}, dense_bytes=dense, verified=True)
+        enter_export(folder.path, "safetensors", result.export)
+        self.formats.write(folder.path, result.export)
+
+    def _outputs(self, module: PrunableModule) -> Tensor:
+        return output_of(module.store_on(module.trainer.strategy.root_device), self._sample, module.task).float()
+
+
+def _impersonal(sample: Any, length: int) -> Any:
+    """The export records its example's length and highest token, which a private run mustn't take from the data."""
+
+    def blank(tensor: Tensor) -> Tensor:
+        is_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
+        return tensor.new_ones(len(tensor), length or tensor.shape[1]) if is_tokens else tensor
+
+    return tree_map_only(Tensor, blank, sample)
+
+
+def _sample(module: PrunableModule, data: Any) -> Any | None:
+    """One example from any split."""
+    contents = contents_of(data)
+    loader = data.test_dataloader() if contents and "test" in contents.splits else data.train_dataloader()
+    if contents and list(contents.splits) == ["calibration"]:
+        loader = data.calibration_dataloader(1)
+    return next((leading(batch, 1) for batch in transferred(module.trainer, module, data, loader)), None)

@@ -1,0 +1,42 @@
+"""A name for the model after each stage, which is the same only if all that it depends on is the same."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from prunelab import __version__
+from prunelab.runs.result import RunResult
+from prunelab.stages.description import arguments_of, as_text
+from prunelab.stages.learn import Learn
+from prunelab.stages.prune import Prune
+from prunelab.stages.quantize import Quantize
+from prunelab.stages.shrink import Shrink
+from prunelab.stages.stage_list import StageList
+from prunelab.stages.train import Train
+
+# A setting that no stage claims counts from the start, so one that is added in future keeps runs apart.
+_CLAIMED = [key for stage in (Shrink(), Prune(), Learn(), Train(), Quantize()) for key in stage.config_keys()]
+_CLAIMED += ["stages", "export"]
+
+
+def fingerprints(result: RunResult, stages: StageList, circumstances: Any, *, dense_needs_seed: bool) -> list[str]:
+    """For the model at the start, and then after each stage. `circumstances` is what else every result depends on."""
+    facts = result.identity | {f"{key}.content": value for key, value in result.inputs.items()}
+    # A section's own key only says that the section is there.
+    common = {key: value for key, value in facts.items() if not _is_under(key, _CLAIMED) and key != "shrink"}
+    seed = common.pop("seed_everything", None)
+    chain = [_digest(common, circumstances, result.defaults_version, __version__, seed if dense_needs_seed else None)]
+    for index, (stage, given) in enumerate(zip(stages, stages.given, strict=True)):
+        own = {key: value for key, value in facts.items() if _is_under(key, [f"stages.{index}", *given.config_keys()])}
+        arguments = as_text(arguments_of(stage))
+        chain.append(_digest(chain[-1], seed, stage.name, arguments, own, stage.looks_ahead(stages.plans[index])))
+    return chain
+
+
+def _is_under(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def _digest(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,78 @@
+"""Let runs reuse each other's dense evaluation, and the stages that they begin with in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from prunelab.core.files import link_or_copy, read_versioned_json, write_json
+from prunelab.pruning.report import StageReport
+from prunelab.runs.result import RunResult
+
+SHARED_VARIABLE = "PRUNELAB_SHARED"
+SHARED_FOLDER = ".shared"
+_FORMAT_VERSION = 2
+_FROM_THE_STAGES = ("shrinking", "merge_drift", "trainable_parameters", "repeatable")
+
+
+class SharedWork:
+    """The first run to get to a stage does it, and others wait. `done` counts stages, and 0 is the dense evaluation.
+
+    Args:
+        fingerprints: Of as much of the run as may be shared. With none, this does nothing.
+    """
+
+    def __init__(self, folder: Path, fingerprints: list[str], result: RunResult) -> None:
+        self._entries = [folder / f"{fingerprint}.json" for fingerprint in fingerprints]
+        self._result, self._own_notes = result, set(result.notes)  # those of the checks, which each run makes itself
+        if fingerprints:
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def shares(self, done: int) -> bool:
+        return done < len(self._entries)
+
+    def has(self, done: int) -> bool:
+        return self.shares(done) and self._entries[done].exists() and (not done or self._model(done).exists())
+
+    @contextmanager
+    def turn(self, done: int) -> Iterator[None]:
+        with FileLock(self._entries[done].with_suffix(".lock")) if self.shares(done) else nullcontext():
+            yield
+
+    def take(self, done: int, file: Path | None = None) -> None:
+        """Take the figures so far into the result, and put the model at `file`."""
+        result, content = self._result, read_versioned_json(self._entries[done], _FORMAT_VERSION)
+        result.metrics.update(content["metrics"])
+        result.notes.update(content["notes"])
+        result.protocol.update(content["protocol"])
+        vars(result).update({key: value for key, value in content["others"].items() if value is not None})
+        for index, stage in enumerate(content["stages"]):
+            if not result.stages[index].metrics and result.stages[index].parameters is None:
+                result.stages[index] = StageReport(**stage | {"reused": True, "seconds": 0.0})
+        if file:
+            link_or_copy(self._model(done), file)
+
+    def give(self, done: int, file: Path | None = None) -> None:
+        if not self.shares(done) or self.has(done) or (file and not file.exists()):
+            return
+        result = self._result
+        content: dict[str, Any] = {
+            "format_version": _FORMAT_VERSION,
+            "metrics": {name: figures for name, figures in result.metrics.items() if name in ("dense", "start")},
+            "stages": [asdict(stage) for stage in result.stages[:done]],
+            "notes": {message: layers for message, layers in result.notes.items() if message not in self._own_notes},
+            "protocol": {key: value for key, value in result.protocol.items() if key == "calibration" and done},
+            "others": {key: getattr(result, key) for key in _FROM_THE_STAGES if done},
+        }
+        if file:
+            link_or_copy(file, self._model(done))
+        write_json(self._entries[done], content, result.is_private)
+
+    def discard(self, done: int) -> None:
+        self._model(done).unlink(missing_ok=True)
+
+    def _model(self, done: int) -> Path:
+        return self._entries[done].with_suffix(".pt")

@@ -1,0 +1,1 @@
+"""The stages, one to a file, and the runner that takes a model through a list of them."""
