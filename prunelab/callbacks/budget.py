@@ -96,7 +96,8 @@ class BudgetCallback(TrainingCallback):
         self._asked_to_pause = False
 
     def check_run(self, trainer: Trainer) -> None:
-        if not isinstance(pl_module := trainer.lightning_module, PrunableModule):
+        pl_module = trainer.lightning_module
+        if not isinstance(pl_module, PrunableModule):
             if self._memory or self.max_micro_batch or self.adapt:
                 raise InputError(
                     "BudgetCallback can only split the batches of a PrunableModule. "
@@ -125,7 +126,8 @@ class BudgetCallback(TrainingCallback):
             self.check_run(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if missing := self._power.missing_sensors():
+        missing = self._power.missing_sensors()
+        if missing:
             note(f"This machine reports no {missing}, so the budget can't pause for that")
         if isinstance(pl_module, PrunableModule) and (micro_batches := self._micro_batches):
             micro_batches.pressure = lambda: self._pressure(pl_module.device)
@@ -150,7 +152,8 @@ class BudgetCallback(TrainingCallback):
             pl_module.stepper.micro_batches = None
 
     def state_dict(self) -> dict[str, Any]:
-        if (micro := self._micro_batches) is None:
+        micro = self._micro_batches
+        if micro is None:
             return {}
         plan = {"micro_batch": micro.size, "bf16": micro.bf16, "recompute_every": self._recompute_every}
         return {"plan": plan, "bounds": self._bounds}
@@ -201,20 +204,23 @@ class BudgetCallback(TrainingCallback):
         assert self._micro_batches is not None
         size = self._micro_batches.size
         note(f"The micro-batch shrank to {size} at step {trainer.global_step}, after {reason}")
-        if folder := run_folder(trainer):
+        folder = run_folder(trainer)
+        if folder:
             folder.result.budget = (folder.result.budget or {}) | {"micro_batch": size}
             folder.result.mark_unrepeatable("its micro-batch shrank on the way")
 
     def _watch(self, trainer: Trainer) -> None:
         self._read_at = time.monotonic()
-        if reason := self._reason_to_pause(trainer):
+        reason = self._reason_to_pause(trainer)
+        if reason:
             self._wait(trainer, reason)
         used = sensors.used_memory(trainer.strategy.root_device)
         readings = {f"budget/{name}": value for name, value in asdict(self._power.reading).items() if value is not None}
         log_figures(trainer, readings | {"budget/memory_bytes": used})
         if self.adapt and self._micro_batches:
             self._micro_batches.share = 0.5 if self._power.strained else 1.0
-            if folder := run_folder(trainer):
+            folder = run_folder(trainer)
+            if folder:
                 folder.result.mark_unrepeatable("budget.adapt follows the machine's state")
 
     def _reason_to_pause(self, trainer: Trainer) -> str | None:

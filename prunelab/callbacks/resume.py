@@ -91,7 +91,8 @@ class _ResumedLoader:
     def __iter__(self) -> Iterator[Any]:
         epoch = self._trainer.current_epoch
         skipped = self._resume.batches_done_in(epoch)
-        if (generator := getattr(self._loader, "generator", None)) is not None:
+        generator = getattr(self._loader, "generator", None)
+        if generator is not None:
             generator.manual_seed(self._resume.seed_for("order", epoch))
         batches, sampler = None, getattr(self._loader, "sampler", None)
         for index in count():
@@ -100,7 +101,8 @@ class _ResumedLoader:
                 if batches is None and isinstance(sampler, DistributedSampler):
                     _shuffle_as_one_process(sampler, epoch)
                 batches = iter(self._loader) if batches is None else batches
-                if (batch := next(batches, self)) is self:
+                batch = next(batches, self)
+                if batch is self:
                     return
             if index >= skipped:
                 yield batch

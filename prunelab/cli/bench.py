@@ -99,7 +99,8 @@ def _config(model: Any, key: str, default: int) -> int:
 def _input_shapes(names: Sequence[str], models: Sequence[Any]) -> InputShapes:
     for name in names:
         folder = Path(name).parent / EXPORT_FOLDER if name.endswith(".onnx") else Path(export_in(name))
-        if shapes := (read_manifest(folder) or {}).get("inputs"):
+        shapes = (read_manifest(folder) or {}).get("inputs")
+        if shapes:
             return shapes
     main_input = getattr(models[0], "main_input_name", None)
     if main_input == "input_ids":

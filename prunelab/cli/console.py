@@ -60,7 +60,8 @@ def tidy_console() -> Iterator[None]:
             logger.setLevel(level)
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")  # importing it to say so takes a second
-            if (datasets := sys.modules.get("datasets")) and not datasets.are_progress_bars_disabled():
+            datasets = sys.modules.get("datasets")
+            if datasets and not datasets.are_progress_bars_disabled():
                 datasets.disable_progress_bars()  # it was imported too early to read the variable
                 stack.callback(datasets.enable_progress_bars)
             if transformers.logging.is_progress_bar_enabled():

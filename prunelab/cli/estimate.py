@@ -195,7 +195,8 @@ def _describe(run: Run, model: dict[str, Any]) -> list[tuple[Trainer, Workload, 
     trainer, data = run.trainer, run.data
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     stored = None
-    if isinstance(name := model["network"], str):
+    name = model["network"]
+    if isinstance(name, str):
         network = meta_network(name, getattr(torch, model["dtype"] or "float32"), model["revision"])
         stored = None if model["dtype"] else stored_dtype(name, model["revision"])
         model = model | {"network": network, "revision": None}
@@ -203,11 +204,13 @@ def _describe(run: Run, model: dict[str, Any]) -> list[tuple[Trainer, Workload, 
     module, data.trainer = PrunableModule(**model), trainer
     run.fit_module(module)
     module.source_dtype = stored or module.source_dtype
-    if length := getattr(data, "sequence_length", None):
+    length = getattr(data, "sequence_length", None)
+    if length:
         check_context(module, length)
 
     def loader() -> Any:
-        if contents := contents_of(data):
+        contents = contents_of(data)
+        if contents:
             contents.prepare_for(module, False)
             return data.train_dataloader() if "train" in contents.splits else data.test_dataloader()
         data.prepare_data()

@@ -23,7 +23,8 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     parser.add_argument("--gguf_type", "--export.gguf_type", choices=get_args(GGUFType), help="by default, F16")
     options = parser.parse_args(args)
     names = ",".join(options.formats).strip("[]").replace(",", " ").split()  # also as fit takes them: [packed, gguf]
-    if unknown := [name for name in names if name not in PATHS]:
+    unknown = [name for name in names if name not in PATHS]
+    if unknown:
         raise InputError(f"--formats has {unknown[0]}, but the formats are {', '.join(PATHS)}.")
     formats, folder = Formats(names, options.gguf_type), RunFolder(options.run)  # type: ignore[arg-type]
     if not folder.result.complete or (exports := folder.result.export) is None:

@@ -56,7 +56,8 @@ def _fit(cli: PrunelabCLI, folder: RunFolder) -> None:
     processes = {"the number of processes": trainer.world_size} if trainer.world_size > 1 else {}
     expect_training(data, trainer)
     _check_apart_from_data(cli, folder)
-    if contents := contents_of(data):
+    contents = contents_of(data)
+    if contents:
         contents.training_samples = folder.result.protocol.get("training_samples", contents.training_samples)
     elif trainer.is_global_zero:
         data.trainer = trainer
@@ -99,7 +100,8 @@ def _mend_exports(folder: RunFolder) -> None:
     """Convert the other formats again. If the model itself is damaged, the run goes back to its last checkpoint."""
     result, export = folder.result, folder.result.export or Exports(bytes={})
     paths = {name: path for name in export["bytes"] if (path := folder.path / PATHS[name]).exists()}
-    if not (damaged := [name for name, path in paths.items() if is_damaged(path, name, export)]):
+    damaged = [name for name, path in paths.items() if is_damaged(path, name, export)]
+    if not damaged:
         return
     with folder.amended():
         if "safetensors" in damaged:

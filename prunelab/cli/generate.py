@@ -34,9 +34,11 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     check_at_least("--temperature", options.temperature, 0)
     device = usable_device(options.device)
     network, runtime = open_generator(options.model, options.runtime, device)
-    if (tokenizer := load_tokenizer(export_in(options.model))) is None:
+    tokenizer = load_tokenizer(export_in(options.model))
+    if tokenizer is None:
         raise InputError(f"{options.model} has no tokenizer, so it can't read a prompt.")
-    if chats := bool(tokenizer.chat_template) and not options.raw:
+    chats = bool(tokenizer.chat_template) and not options.raw
+    if chats:
         turn = [{"role": "user", "content": options.prompt}]
         inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     else:

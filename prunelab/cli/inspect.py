@@ -18,7 +18,8 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         for each in sorted(tensors, key=_natural_order)
         if len(each.shape) > 1
     ]
-    if vectors := [each for each in tensors if len(each.shape) <= 1]:
+    vectors = [each for each in tensors if len(each.shape) <= 1]
+    if vectors:
         rows.append([f"{len(vectors)} biases, norms and scalars", "", "", *_totals(vectors), ""])
     rows.append(["Total", f"{sum(each.size for each in tensors):,}", "", *_totals(tensors), ""])
     print_columns(["Tensor", "Shape", "Type", "Sparsity", "Stored", "Pattern"], rows)

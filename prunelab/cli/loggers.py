@@ -84,7 +84,8 @@ def _outlive(logger: WandbLogger, folder: RunFolder) -> None:
             note(f"W&B failed ({type(error).__name__}), so later figures are only in {folder.history.name}")
 
     def finish(exit_code: int) -> None:
-        if (run := started_run(logger)) is not None:
+        run = started_run(logger)
+        if run is not None:
             run.finish(exit_code=exit_code)
 
     for method in (logger.log_metrics, logger.log_hyperparams, logger.finalize, logger.after_save_checkpoint, finish):

@@ -37,15 +37,19 @@ def explain(error: Exception, parser: ArgumentParser) -> str:
     key = ".".join(name for name in keys if name != "config")
     classes = re.findall(r"Problem with given class_path '([^']+)'", text)
     unknown = r"(?:Option|accept option) '([^']+)'|unrecognized arguments: (\S[^=\s]*)"
-    if match := re.search(unknown, text):
+    match = re.search(unknown, text)
+    if match:
         name = (match[1] or match[2]).lstrip("-")
         return _unknown_key(key, name, classes[-1] if classes else None, parser)
-    if match := re.search(r"arguments are required: ([\w.]+)", text):
+    match = re.search(r"arguments are required: ([\w.]+)", text)
+    if match:
         missing = f"{key}.{match[1]}".lstrip(".")
         return f"{missing} is missing. Set it in the config file, or with --{missing}=..."
-    if match := re.search(r"Expected a dot import path string: (.*)", text):
+    match = re.search(r"Expected a dot import path string: (.*)", text)
+    if match:
         return f"{key} is {match[1]}, which is no known class. Use {_known_classes(key)}your own class's import path."
-    if match := re.search(r"No module named '[^']+'|module '[^']+' has no attribute '[^']+'", text):
+    match = re.search(r"No module named '[^']+'|module '[^']+' has no attribute '[^']+'", text)
+    if match:
         return f"{key} names a class that can't be imported: {match[0]}. Install its package, or add it to PYTHONPATH."
     expected = dict.fromkeys(map(_readable, re.findall(r"Expected a (<class '\w+'>|typing\.Literal\[.*?\])", text)))
     value = re.search(r"(?:Got|Given) value: (.*)", text)

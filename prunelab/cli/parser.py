@@ -181,7 +181,8 @@ class PrunelabCLI(LightningCLI):
         """The data module, keeping to what a run has recorded of it."""
         length_given = "data.sequence_length" in self.identity or self.defaults_version < DEFAULTS_VERSION
         data = chat_if_meant(self.build("data"), length_given)
-        if contents := contents_of(data):
+        contents = contents_of(data)
+        if contents:
             contents.follow(protocol_to_follow(self.defaults_version, recorded))
         return data
 

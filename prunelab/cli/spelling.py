@@ -117,7 +117,8 @@ class _Speller:
             where = ".".join(path)
             raise InputError(f"{where} has {loose[0]} beside class_path. Put it under {where}.init_args.")
         for given in sorted(mapping, key=lambda key: str(key).lower() != "class_path"):  # it decides about the rest
-            if (key := self.key(str(given), path)) in result:
+            key = self.key(str(given), path)
+            if key in result:
                 raise InputError(f"{'.'.join((*path, key))} is there twice, in different letter case.")
             if mapping[given] is not None or not _holds_settings((*path, key)):  # else its keys are commented out
                 result[key] = self._value(mapping[given], (*path, key))

@@ -30,7 +30,8 @@ def print_summary(folder: RunFolder) -> None:
         print_columns(titles, rows)
     console = print_table(_summary_rows(result))
     left_dense, losses = result.left_dense, {name: each["loss"] for name, each in result.metrics.items()}
-    if (share := sum(left_dense.values())) >= _LARGE_SHARE:
+    share = sum(left_dense.values())
+    if share >= _LARGE_SHARE:
         reasons = "; ".join(f"{part:.0%} {reason}" for reason, part in left_dense.items() if part >= 0.005)
         console.print(f"{share:.0%} of the weights in the model's matrices were left dense: {reasons}.")
     if result.steps and losses.get("final", math.inf) < losses.get("pruned", -math.inf):
@@ -79,7 +80,8 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
         yield "", f"{sparsity['model']:.2%} of all parameters"
     if "rounded" in sparsity:
         yield "Rounded to zero", f"another {sparsity['rounded']:.2%} of the {unit}"
-    if search := result.shrinking:
+    search = result.shrinking
+    if search:
         for name, size in search["sizes"].items():
             yield f"Kept, {name}", f"{size:,} of {search['dense'][name]:,}"
         for name in (name for name in ("parameters", "latency") if name in search):
@@ -93,14 +95,16 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
                 yield f"{title}, {stage}", figure_text(metrics[stage], name, digits) + _remark(result, stage)
         if "gguf" in export["bytes"] and "gguf" not in metrics and name in metrics.get("final", {}):
             yield f"{title}, gguf", "not scored"
-    if privacy := result.privacy:
+    privacy = result.privacy
+    if privacy:
         yield "Privacy", f"epsilon {privacy['epsilon']:.3g} at delta {privacy['delta']:g}"
     if result.merge_drift is not None:
         yield "Drift on merging", f"{result.merge_drift:.1e} of the outputs' norm"
     for stage, seconds in result.seconds.items():
         yield f"Time, {stage}", f"{seconds:.1f} s"
     yield "Peak memory", filesize.decimal(result.peak_memory_bytes)
-    if offload := result.environment.get("offload"):
+    offload = result.environment.get("offload")
+    if offload:
         yield "Offload", offload
     if result.peak_device_memory_bytes is not None:
         yield "Peak device memory", filesize.decimal(result.peak_device_memory_bytes)

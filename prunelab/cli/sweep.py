@@ -76,7 +76,8 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     print_columns(["Trial", *names, f"validation/{sweep.metric}", "State"], rows)
     if any(trial.state.name == "FAIL" for trial in done):
         print("To run the failed trials again, add --retry_failed.")
-    if complete := [trial for trial in done if trial.state.name == "COMPLETE"]:
+    complete = [trial for trial in done if trial.state.name == "COMPLETE"]
+    if complete:
         values = {folder / run_folder_name(number_of(trial), sweep.seeds[0]): trial.value or 0 for trial in complete}
         _print_best(values, sweep.maximises)
         print(f"Compare with: prunelab report {shlex.quote(str(folder))}")
@@ -141,7 +142,8 @@ def _sample_trial(sweep: Sweep, version: int) -> PrunelabCLI:
         values = {parameter.name: parameter.quantile(share) for parameter in sweep.parameters}
         try:
             readable.append(PrunelabCLI("fit", "", sweep.flags(values, sweep.seeds[0]), version))
-            if contents := contents_of(readable[-1].build_data({})):
+            contents = contents_of(readable[-1].build_data({}))
+            if contents:
                 contents.hashes()
             return readable[0]
         except InputError as error:

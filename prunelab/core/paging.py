@@ -55,7 +55,8 @@ class Spill:
 
     def __call__(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or tensor.dtype
-        if not (size := tensor.numel() * dtype.itemsize):
+        size = tensor.numel() * dtype.itemsize
+        if not size:
             return tensor.detach().to("cpu", dtype)
         with naming_a_full_disk(f"the offloaded tensors in {cache_folder()}"):
             if self._used + size > self._size:
@@ -108,9 +109,11 @@ def mapped_tensors(file: Path) -> dict[str, Tensor]:
     header, tensors = json.loads(mapping[8:start]), {}
     for name in sorted(header.keys() - {"__metadata__"}):
         shape, (offset, _) = header[name]["shape"], header[name]["data_offsets"]
-        if (dtype := _DTYPES.get(header[name]["dtype"])) is None:
+        dtype = _DTYPES.get(header[name]["dtype"])
+        if dtype is None:
             raise InputError(f"{file} has {name} in {header[name]['dtype']}, which isn't a plain float or integer.")
-        if count := math.prod(shape):
+        count = math.prod(shape)
+        if count:
             with warnings.catch_warnings(action="ignore"):  # that it isn't writable
                 tensors[name] = torch.frombuffer(mapping, dtype=dtype, count=count, offset=start + offset).view(shape)
         else:
@@ -125,7 +128,8 @@ def is_spilled(tensor: Tensor) -> bool:
 
 def read_ahead(tensor: Tensor) -> None:
     """Have the system start on reading a spilled tensor."""
-    if (place := _place(tensor)) and hasattr(mmap, "MADV_WILLNEED"):
+    place = _place(tensor)
+    if place and hasattr(mmap, "MADV_WILLNEED"):
         mapping, start = place
         mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, tensor.nbytes)
 
@@ -155,7 +159,8 @@ def _drop_pages() -> None:
             if not _mappings:
                 _pager = None
                 return
-            if (resident := process.memory_info().rss) > floor + _GROWTH_ALLOWED:
+            resident = process.memory_info().rss
+            if resident > floor + _GROWTH_ALLOWED:
                 _drop_all()
                 floor = resident = process.memory_info().rss
         floor = min(floor, resident)

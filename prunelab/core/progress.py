@@ -56,7 +56,8 @@ class PlainProgress:
             self._spoke = now
 
     def finish(self, remark: str = "") -> None:
-        if (seconds := time.monotonic() - self._began) >= 0.5:
+        seconds = time.monotonic() - self._began
+        if seconds >= 0.5:
             self._say(f"{remark}, done in {tqdm.format_interval(round(seconds))}")
 
     def _say(self, rest: str) -> None:

@@ -84,7 +84,8 @@ class _Chats(Rows):
                 "The chat template ends an answer with no special token of this tokenizer, so the model won't learn to "
                 "stop. Use a template that ends it with eos_token"
             )
-        if lost := [each for each, (_, learned) in self._encoded.items() if not learned[1 : self.limit].any()]:
+        lost = [each for each, (_, learned) in self._encoded.items() if not learned[1 : self.limit].any()]
+        if lost:
             if len(lost) == len(self._encoded):
                 raise InputError(f"No answer begins within data.sequence_length, {self.limit}. Raise it.")
             note(
@@ -105,9 +106,11 @@ class _Chats(Rows):
 def _read_template(name: str) -> str:
     if "{%" in name or "{{" in name:
         return name
-    if (path := Path(name).expanduser()).is_file():
+    path = Path(name).expanduser()
+    if path.is_file():
         return "".join(text_pieces(path, advice="Save it as UTF-8."))
-    if not (template := getattr(load_tokenizer(name), "chat_template", None)):
+    template = getattr(load_tokenizer(name), "chat_template", None)
+    if not template:
         raise InputError(f"data.chat_template is {name:.60}, which is neither a file nor a model that has a template.")
     return template
 

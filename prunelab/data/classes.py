@@ -86,7 +86,8 @@ def _is_unnamed(known: Mapping[str, int]) -> bool:
 
 def _number_classes(names: set[str], known: Mapping[str, int]) -> dict[str, int]:
     """Numbers stand for themselves. Names take the model's numbers, or else their alphabetical order."""
-    if blank := sorted(name for name in names if name.casefold() in _NO_CLASS - known.keys()):
+    blank = sorted(name for name in names if name.casefold() in _NO_CLASS - known.keys())
+    if blank:
         raise StrayLabelError(blank[0], "which is no class. Label the example, or remove it.")
     count = max(known.values(), default=-1) + 1
     if all(name.casefold() in known for name in names):

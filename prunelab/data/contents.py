@@ -278,7 +278,8 @@ def needs_labels(model: nn.Module) -> bool:
 
 def fit_head(model: nn.Module, kind: Head, names: Callable[[], list[str]]) -> None:
     """A PrunableModule gives its network a new head, if that has none for such labels."""
-    if hook := getattr(model, "fit_head", None):
+    hook = getattr(model, "fit_head", None)
+    if hook:
         hook(kind, names)
 
 

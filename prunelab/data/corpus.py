@@ -173,7 +173,8 @@ class Corpus(Contents):
         self.splits = cut_missing(self._apart(tokens, given, tokenizer))
         self.splits = self._apart(self.splits, [split for split in HELD_OUT if split not in given], tokenizer)
         self._calibrated = {}
-        if short := [split for split in HELD_OUT if split in self.splits and not len(self.dataset(split))]:
+        short = [split for split in HELD_OUT if split in self.splits and not len(self.dataset(split))]
+        if short:
             raise InputError(
                 f"data.drop_last_window is true, but the {short[0]} split has {len(self.splits[short[0]])} tokens, "
                 "which fill no window. Lower data.sequence_length."
@@ -200,7 +201,8 @@ class Corpus(Contents):
         return min(limit or LONGEST_CUT, max(LONGEST_CUT, self.window)) if dealt else limit
 
     def _read(self, split: str, tokenizer: Any, limit: int | None) -> np.ndarray:
-        if not isinstance(source := self.sources[split], Stream):
+        source = self.sources[split]
+        if not isinstance(source, Stream):
             return self._checked(split, tokenise(source, tokenizer, self._show_progress))
         if limit is None:
             self.note_whole_stream(split)

@@ -126,7 +126,8 @@ class Itemised(Contents):
     def _start_of(self, stream: Any, split: str, name: str) -> Any:
         import datasets
 
-        if (wanted := 0 if split == "calibration" else self.wanted(split)) is None:
+        wanted = 0 if split == "calibration" else self.wanted(split)
+        if wanted is None:
             self.note_whole_stream(split)
         elif split not in HELD_OUT:
             wanted = max(wanted + round(2 * _CUT_SHARE * _LEAST_STREAMED), _LEAST_STREAMED)

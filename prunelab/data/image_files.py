@@ -23,7 +23,8 @@ _KINDS = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".p
 def image_splits(key: str, path: Path) -> dict[str, Examples]:
     if path.is_file():
         return {UNSPLIT: _idx_examples(key, path)}
-    if idx := [file for file in sorted(path.iterdir()) if _IDX_IMAGES.search(file.name) and file.is_file()]:
+    idx = [file for file in sorted(path.iterdir()) if _IDX_IMAGES.search(file.name) and file.is_file()]
+    if idx:
         files: dict[str, Path] = {}
         for file in idx:
             first = files.setdefault(_idx_split(file), file)
@@ -33,8 +34,10 @@ def image_splits(key: str, path: Path) -> dict[str, Examples]:
                 )
         return {split: _idx_examples(key, file) for split, file in files.items()}
     folders = _subfolders(path)
-    if splits := {SPLIT_WORDS[name]: folder for folder in folders if (name := folder.name.lower()) in SPLIT_WORDS}:
-        if others := [folder.name for folder in folders if folder not in splits.values()]:
+    splits = {SPLIT_WORDS[name]: folder for folder in folders if (name := folder.name.lower()) in SPLIT_WORDS}
+    if splits:
+        others = [folder.name for folder in folders if folder not in splits.values()]
+        if others:
             note(f"Skipped {', '.join(others)} in {path}, which is divided into splits.")
         return {split: _class_folders(key, folder) for split, folder in splits.items()}
     return {UNSPLIT: _class_folders(key, path)}
@@ -50,7 +53,8 @@ def _class_folders(key: str, root: Path) -> Examples:
     images = [(file, label) for file, label in found if file.suffix.lower() in _KINDS]
     if not images:
         raise InputError(f"{key} is the folder {root}, which has no images in a folder for each class (cat/1.png).")
-    if strays := sorted(set(present) - {file for file, _ in images}):
+    strays = sorted(set(present) - {file for file, _ in images})
+    if strays:
         note(f"Skipped {len(strays)} files in {root} that aren't images in a class's folder, such as {strays[0]}.")
     if len({label for _, label in images}) == 1 and _subfolders(root / images[0][1]):
         raise InputError(

@@ -74,7 +74,8 @@ class _Images(Labelled):
         self.dtype = torch.float32
 
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
-        if (path := local_path(key, name)) is not None:
+        path = local_path(key, name)
+        if path is not None:
             return image_splits(key, path)
         import datasets
 

@@ -36,7 +36,8 @@ def survey(sources: Iterable[Stored], depth: int | None) -> Survey:
         if image.mode == "F":
             raise InputError(f"An image holds floats of no known range ({_name(source)}). Save it with 8 or 16 bits.")
         if image.mode.startswith("I"):
-            if (values := np.asarray(image)).min() < 0:
+            values = np.asarray(image)
+            if values.min() < 0:
                 raise InputError(f"An image holds negative values ({_name(source)}). Save it with 8 or 16 bits.")
             peaks[_name(source)] = int(values.max())
         elif image.getbbox(alpha_only=False) is None and not isinstance(source, np.ndarray):

@@ -91,7 +91,8 @@ def text_in(row: Mapping[str, Any], column: str, where: str, key: str) -> str:
     if "." in column and not has_column(column, list(row)):
         outer, _, column = column.partition(".")
         row = inner if isinstance(inner := row[find_column(outer, list(row), where, key)], Mapping) else {}
-    if not isinstance(cell := row[find_column(column, list(row), where, key)], str):
+    cell = row[find_column(column, list(row), where, key)]
+    if not isinstance(cell, str):
         raise InputError(f"{where} has {cell!r:.40} for {column}, which isn't text. Fix it, or remove it.")
     return cell.replace("\r\n", "\n").encode(errors="replace").decode()
 

@@ -53,7 +53,8 @@ class Rows(Itemised):
         return numbered(rows, name)
 
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
-        if (files := self.files(key, name)) is None:
+        files = self.files(key, name)
+        if files is None:
             splits = self.dataset_rows(key, name)
             return {split: self._examples([(None, self.rows_of_dataset(rows, str(name)))]) for split, rows in splits}
         return {

@@ -40,7 +40,8 @@ def long_documents(
         texts = heapq.nsmallest(_CANDIDATES * count, texts, key=lambda _: generator.random())
     found, room, characters = [], 0, 0
     for text in texts:
-        if len(ids := encode(text, tokenizer)) >= length:
+        ids = encode(text, tokenizer)
+        if len(ids) >= length:
             found.append(ids)
             room, characters = room + len(ids) // length, characters + len(text)
             if (room if streamed else len(found)) >= POOL * count:

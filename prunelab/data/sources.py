@@ -192,7 +192,8 @@ def _folder_splits(key: str, folder: Path, kinds: set[str], merges: bool) -> dic
         raise InputError(
             f"{key} is the folder {folder}, which has no data file. Its files must end in one of {listed}."
         )
-    if strays := sorted(set(present) - set(usable)):
+    strays = sorted(set(present) - set(usable))
+    if strays:
         note(f"Skipped {len(strays)} files in {folder} that aren't text data, such as {strays[0].name}.")
     by_split: dict[str, list[Path]] = defaultdict(list)
     for file in usable:

@@ -68,7 +68,8 @@ class _Recordings(Rows):
         cell = cell.get("bytes") or cell.get("path") if isinstance(cell, Mapping) else cell
         if isinstance(cell, bytes):
             return cell, text
-        if not (path := (folder or Path()) / Path(str(cell).strip().replace("\\", "/")).expanduser()).is_file():
+        path = (folder or Path()) / Path(str(cell).strip().replace("\\", "/")).expanduser()
+        if not path.is_file():
             raise InputError(f"{where} names the recording {path}, but there is no such file.")
         return path, text
 
@@ -80,7 +81,8 @@ class _Recordings(Rows):
         if getattr(config, "model_type", None) != "whisper":
             raise InputError("SpeechData is for Whisper models. For another, write a data module of your own.")
         self._dtype = next(model.parameters()).dtype
-        if (tokenizer := tokenizer_of(model, 1)) is self.tokenizer:
+        tokenizer = tokenizer_of(model, 1)
+        if tokenizer is self.tokenizer:
             return
         if (config.vocab_size >= _MULTILINGUAL_VOCABULARY) != bool(self._language):
             raise InputError("A multilingual Whisper needs data.language, such as en, and an English one takes none.")

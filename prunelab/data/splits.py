@@ -35,7 +35,8 @@ def choose_sources(
         if name not in offered:
             offered[name] = open_splits(f"data.{split}", name)
         wanted = "train" if split in ("calibration", "replay") else split
-        if not (source := offered[name].get(wanted) or offered[name].get(UNSPLIT)):
+        source = offered[name].get(wanted) or offered[name].get(UNSPLIT)
+        if not source:
             raise InputError(
                 f"data.{split} is {name}, which has no {wanted} split, only {', '.join(offered[name])}. "
                 f"Name one of its files, or one of a data set's splits, as in {{path: {name}, split: validation}}."

@@ -99,7 +99,8 @@ class _Texts(Labelled):
                     raise InputError(
                         f"Row {number} of {where} repeats the header, with the label {labels[-1]!r}. Remove it."
                     )
-        if empty := sum(not cells[0].strip() for cells in texts):
+        empty = sum(not cells[0].strip() for cells in texts)
+        if empty:
             note(f"{empty} of {len(texts)} examples have an empty text")
         return Examples(texts, labels, partial(map, _fingerprint, texts), starts)
 

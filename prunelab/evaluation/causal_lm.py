@@ -67,7 +67,8 @@ def _next_tokens(batch: Any) -> Tensor:
     """What each position should predict: (samples, positions), IGNORED where either token is padding."""
     fields = batch if isinstance(batch, Mapping) else _named(batch)
     following = fields.get("labels", main_input(batch))[:, 1:]
-    if (mask := fields.get("attention_mask")) is not None:
+    mask = fields.get("attention_mask")
+    if mask is not None:
         following = following.masked_fill((mask[:, 1:] == 0) | (mask[:, :-1] == 0), IGNORED)
     return functional.pad(following, (0, main_input(batch).shape[1] - following.shape[1]), value=IGNORED)
 

@@ -91,7 +91,8 @@ class Scorer:
 
     def compute(self) -> dict[str, float]:
         """The figures, and under `count` how many tokens or examples they are over."""
-        if not (count := int(self.processes.sum(self.loss.count.clone()))):
+        count = int(self.processes.sum(self.loss.count.clone()))
+        if not count:
             raise InputError("The held-out data has nothing to score.")
         metrics = {"loss": self.loss, **self.sequence_metrics, **self.metrics} | (
             {"kl_divergence": self.divergence} if self.dense else {}

@@ -22,7 +22,8 @@ def find_labels(batch: Any) -> Tensor | None:
 
 
 def _labels(batch: Any) -> Tensor:
-    if (labels := find_labels(batch)) is None:
+    labels = find_labels(batch)
+    if labels is None:
         raise InputError("The batch has no labels. Make it (inputs, labels), or a dict with a `labels` key.")
     return labels
 
@@ -35,7 +36,8 @@ class Classification(Task):
         labels = _labels(batch).flatten()
         scored = labels != IGNORED
         outputs = prediction(call(network, batch)).flatten(0, -2)
-        if (highest := int(labels.max())) >= outputs.shape[1]:
+        highest = int(labels.max())
+        if highest >= outputs.shape[1]:
             raise InputError(
                 f"The data has the label {highest}, but the network has only {outputs.shape[1]} classes. "
                 "A classifier needs labelled data, as from --data=TextClassificationData or ImageData."

@@ -19,7 +19,8 @@ def task_of_network(network: nn.Module, tokenizer: Any = None) -> Task | None:
     """A Hugging Face class says what it is for. Other networks have to wait for a batch."""
     if not isinstance(network, PreTrainedModel):
         return None
-    if (name := type(network).__name__).endswith("ForMaskedLM"):
+    name = type(network).__name__
+    if name.endswith("ForMaskedLM"):
         return MaskedLM(tokenizer)
     if network.can_generate() and network.config.is_encoder_decoder:
         from prunelab.evaluation.seq2seq import Seq2Seq, Transcription  # their metrics take a while
@@ -34,7 +35,8 @@ def task_of_network(network: nn.Module, tokenizer: Any = None) -> Task | None:
 
 
 def infer_task(network: nn.Module, tokenizer: Any, batch: Any) -> Task:
-    if (task := task_of_network(network, tokenizer)) is None and isinstance(network, PreTrainedModel):
+    task = task_of_network(network, tokenizer)
+    if task is None and isinstance(network, PreTrainedModel):
         raise InputError(
             f"There is no built-in task for {type(network).__name__}. Give it labelled data, to get a new head; or set "
             "model.task to a prunelab.Task; or only prune it, with trainer.max_steps=0 and evaluate.enabled=false."

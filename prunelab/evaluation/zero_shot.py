@@ -35,7 +35,8 @@ class Suite:
         manager = library.TaskManager(include_path=self.folder, include_defaults=not self.folder)
         if self.folder and not set(self.names) <= set(manager.all_tasks):
             manager = library.TaskManager(include_path=self.folder)
-        if unknown := [name for name in self.names if name not in manager.all_tasks]:
+        unknown = [name for name in self.names if name not in manager.all_tasks]
+        if unknown:
             raise InputError(
                 f"evaluate.tasks has {unknown[0]}, which lm-eval doesn't know. "
                 f"The nearest are: {nearest(unknown[0], manager.all_tasks)}."
@@ -55,7 +56,8 @@ class Suite:
             tasks = manager.load(self.names)["tasks"]
         except Exception as error:  # a task file may raise anything
             raise InputError(f"evaluate.tasks can't be loaded: {first_line(error, 2)}") from error
-        if unsafe := [name for name, task in tasks.items() if getattr(task, "UNSAFE_CODE", False)]:
+        unsafe = [name for name, task in tasks.items() if getattr(task, "UNSAFE_CODE", False)]
+        if unsafe:
             raise InputError(
                 f"The task {unsafe[0]} runs code that the model writes. Run it with lm-eval, on the export."
             )

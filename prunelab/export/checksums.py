@@ -38,7 +38,8 @@ def checksums(export: Path) -> dict[str, str]:
 
 def is_damaged(export: Path, name: str, exports: Exports) -> bool:
     for path, expected in exports.get("sha256", {}).get(name, {}).items():
-        if not (file := export.parent / path).is_file() or (file.suffix in _WEIGHTS and digest([file]) != expected):
+        file = export.parent / path
+        if not file.is_file() or (file.suffix in _WEIGHTS and digest([file]) != expected):
             return True
     if export.is_file():
         return export.stat().st_size != exports["bytes"][name]

@@ -78,7 +78,8 @@ class Formats:
             if name != "gguf":
                 return {"packed": write_packed, "onnx": write_onnx}[name](source, partial, network)
             withdraw(_UNQUANTISED)
-            if unquantised := write_gguf(source, partial, self.gguf_type or "F16"):
+            unquantised = write_gguf(source, partial, self.gguf_type or "F16")
+            if unquantised:
                 note(_UNQUANTISED, *unquantised)
 
 

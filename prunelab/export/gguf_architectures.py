@@ -19,7 +19,8 @@ _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
 
 def architecture_of(network: nn.Module) -> str:
     """llama.cpp's name for it. Settings that llama.cpp would ignore are refused."""
-    if (name := _BY_CLASS.get(type(network).__name__)) is None:
+    name = _BY_CLASS.get(type(network).__name__)
+    if name is None:
         raise InputError(
             "The format gguf is for Llama and Mistral, Qwen 2 and 3, Gemma 1 to 3, Phi-3 and GPT-2 models, "
             f"without vision, not {type(network).__name__}. Use packed."
@@ -85,7 +86,8 @@ def add_shape(writer: Any, name: str, config: Any) -> None:
     if name in (*_LAYERS_PER_FULL_ATTENTION, "phi3"):
         writer.add_sliding_window(config.sliding_window or 0)
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
-        if cap := getattr(config, key, None):
+        cap = getattr(config, key, None)
+        if cap:
             getattr(writer, f"add_{key}")(cap)
     if name == "gemma3":
         writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])

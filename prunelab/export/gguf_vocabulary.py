@@ -63,7 +63,8 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
     for role in ("bos", "eos", "unk", "pad"):
-        if (index := getattr(tokenizer, f"{role}_token_id")) is not None:
+        index = getattr(tokenizer, f"{role}_token_id")
+        if index is not None:
             getattr(writer, f"add_{role}_token_id")(index)
     if rule == "default":  # Llama 2 puts a space before the text, and Gemma doesn't
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))

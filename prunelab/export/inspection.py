@@ -70,7 +70,8 @@ def pattern_of(tensor: Tensor) -> str:
         for size in _GROUP_SIZES:
             if matrix.shape[1] % size == 0:
                 counts = matrix.reshape(-1, size).sum(1)
-                if (most := int(counts.max())) < size and (counts == most).float().mean() > 0.9:
+                most = int(counts.max())
+                if most < size and (counts == most).float().mean() > 0.9:
                     return f"{most}:{size}{remark}"
     return "unstructured"
 
@@ -100,7 +101,8 @@ def _read(name: str) -> Iterator[tuple[str, Tensor, str, int]]:
             yield from _described(load_file(file))
         else:
             saved = torch.load(file, "cpu", weights_only=True)
-            if frozen := frozen_of(saved):
+            frozen = frozen_of(saved)
+            if frozen:
                 yield from _described(torch.load(find_frozen(frozen, file), "cpu", weights_only=True)["network"])
             yield from _described(saved.get("state_dict", saved.get("network", saved)) if hasattr(saved, "get") else {})
 

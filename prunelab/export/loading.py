@@ -74,7 +74,8 @@ def find_packed(path: str | os.PathLike[str]) -> Path | None:
 
 
 def packed_in(path: str | os.PathLike[str]) -> Path:
-    if (folder := find_packed(path)) is None:
+    folder = find_packed(path)
+    if folder is None:
         raise InputError(
             f"The sparse runtime needs a packed export, and {path} has none. Name a run's folder, after: "
             "prunelab export RUN --formats packed"
@@ -137,7 +138,8 @@ def load_dense(path: str | os.PathLike[str], network: nn.Module | None, dtype: t
             for name, tensor in network.state_dict(keep_vars=True).items():
                 tensor.data = tensor.data.to(stored.get(name, tensor).dtype)
         _fill(network, stored)
-        if names := (manifest or {})["id2label"]:
+        names = (manifest or {})["id2label"]
+        if names:
             vars(network)["id2label"] = {int(number): name for number, name in names.items()}
         if manifest and manifest.get("origin") and manifest.get("lineage"):  # it has no name to find them by
             vars(network)[HISTORY] = {
@@ -158,7 +160,8 @@ def _handed_over(loaded: nn.Module, network: nn.Module | None) -> nn.Module:
 def _fill(network: nn.Module, stored: dict[str, Tensor]) -> None:
     own = network.state_dict(keep_vars=True)
     filled = {own[name] for name in stored.keys() & own.keys()}  # a tied weight is stored under one of its names
-    if strangers := sorted(stored.keys() - own.keys()) + [name for name in own if own[name] not in filled]:
+    strangers = sorted(stored.keys() - own.keys()) + [name for name in own if own[name] not in filled]
+    if strangers:
         raise RuntimeError(f"only one of the network and the file has {strangers[0]}")
     take_shapes(network, stored)
     network.load_state_dict(stored, strict=False)
@@ -229,6 +232,7 @@ def find_tokenizer(network: nn.Module, name: str | None, network_name: str | Non
     if name is None:
         network_name = network_name or getattr(network, "name_or_path", None)
         return load(network_name, revision) if network_name else None
-    if (tokenizer := load(export_in(os.fspath(name)), None)) is None:
+    tokenizer = load(export_in(os.fspath(name)), None)
+    if tokenizer is None:
         raise InputError(f"model.tokenizer is {name}, but no {kind} can be loaded from there. Check the name.")
     return tokenizer

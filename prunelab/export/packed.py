@@ -25,7 +25,8 @@ def save_packed(tensors: Mapping[str, Tensor], file: Path, on_disk: bool = False
     """A tensor that packing wouldn't make smaller is stored as it is."""
     stored, shapes, grids, spill = {}, {}, {}, spiller(on_disk)
     for name, tensor in tensors.items():
-        if (packed := pack(tensor)) is None:
+        packed = pack(tensor)
+        if packed is None:
             stored[name] = tensor.contiguous()
             continue
         stored |= {f"{name}:{key}": spill(part) for key in _PARTS if (part := getattr(packed, key)) is not None}

@@ -44,7 +44,8 @@ def save(
         raise InputError("save takes the network itself. Of a PrunableModule, pass `module.network`.")
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{path} exists already. Remove it, or choose another path.")
-    if (suffix := path.suffix.lower()[1:]) != format and {suffix, format} & {"gguf", "onnx"}:
+    suffix = path.suffix.lower()[1:]
+    if suffix != format and {suffix, format} & {"gguf", "onnx"}:
         advice = f'Pass format="{suffix}"' if suffix in ("gguf", "onnx") else f"End its name in .{format}"
         raise InputError(f"The format is {format}, but the path is {path}. {advice}.")
     if format == "onnx" and example is None:

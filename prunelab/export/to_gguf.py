@@ -88,7 +88,8 @@ def _add_description(writer: Any, source: Path, architecture: str, strips_as_phi
     except (OSError, ValueError, yaml.YAMLError):
         card = {}
     for key in ("license", "license_name", "license_link"):
-        if value := card.get(key):
+        value = card.get(key)
+        if value:
             getattr(writer, f"add_{key}")(", ".join(value) if isinstance(value, list) else str(value))
 
 
@@ -105,7 +106,8 @@ def read_gguf(file: Path) -> Iterator[tuple[str, Tensor, str, int]]:
 def _solved_blocks(matrix: Tensor, kind: str) -> np.ndarray | None:
     """The bytes of a matrix that `pruning.quantize` put on this type's grid. Rounding again would move its values."""
     for grid in _EXACT_GRIDS.get(kind, ()):
-        if found := GRIDS[grid].split(matrix):
+        found = GRIDS[grid].split(matrix)
+        if found:
             levels, scales = found[0].view(len(matrix), -1, GROUP), found[1].half()[..., None]
             if kind == "Q4_0":  # from 0 to 15, with the group's second half in the high bits
                 low, high = (levels + 8).view(torch.uint8).chunk(2, -1)

@@ -29,7 +29,8 @@ def check_onnx(network: nn.Module) -> None:
 
 def write_onnx(source: Path, file: Path, network: nn.Module | None = None) -> None:
     """In float32, for any batch size and any number of tokens."""
-    if not (shapes := (read_manifest(source) or {}).get("inputs")):
+    shapes = (read_manifest(source) or {}).get("inputs")
+    if not shapes:
         raise InputError(f"{source} doesn't record the shapes of its inputs, which the format onnx needs.")
     predictor = Predictor(load(source, network).float(), shapes).eval()
     axes = tuple({0: "batch", 1: "tokens"} if is_sequence(spec) else {0: "batch"} for spec in shapes)

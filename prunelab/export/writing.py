@@ -78,7 +78,8 @@ def write_export(
     dtypes = export_dtypes(network, dtype, source)
     if source and not source.keeps_unused:
         source.drop_draft_layers()
-        if unfit := [key for key in source.unused if key.endswith("weight")]:
+        unfit = [key for key in source.unused if key.endswith("weight")]
+        if unfit:
             note("Weights that transformers doesn't use were left out, as they don't fit the smaller model", *unfit)
     with replacing(folder) as partial:
         partial.mkdir()

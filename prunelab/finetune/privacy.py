@@ -38,7 +38,8 @@ class Privacy:
         if (self.noise_multiplier is None) == (self.target_epsilon is None):
             raise InputError("model.privacy needs exactly one of noise_multiplier and target_epsilon.")
         for key in ("noise_multiplier", "target_epsilon", "max_grad_norm"):
-            if (value := getattr(self, key)) is not None:
+            value = getattr(self, key)
+            if value is not None:
                 check_positive(f"model.privacy.{key}", value)
         if not 0 < self.delta < 1:
             raise InputError(f"model.privacy.delta is {self.delta}, but it must be between 0 and 1, such as 1e-5.")

@@ -46,7 +46,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def first_tensor(value: Any) -> Tensor:
-    if not (tensors := tensors_in(value)):
+    tensors = tensors_in(value)
+    if not tensors:
         raise InputError(f"Expected a tensor, or a tuple or dict of tensors, but got {type(value).__name__}.")
     return tensors[0]
 
@@ -125,7 +126,8 @@ def unpadded(batches: Iterable[Any]) -> Iterator[Any]:
             yield batch
             continue
         for sample in pieces(batch, 1):
-            if (real := sample["attention_mask"].bool()).any():
+            real = sample["attention_mask"].bool()
+            if real.any():
                 by_token = [key for key, value in sample.items() if getattr(value, "shape", ())[:2] == real.shape]
                 yield sample | {key: sample[key][real][None] for key in by_token}
 

@@ -52,7 +52,8 @@ def with_new_head(network: Any, kind: Head, labels: Sequence[str], pad_token_id:
 
 def untrained_modules(network: nn.Module) -> list[nn.Module]:
     """A new head: from `with_new_head`, from transformers on a base checkpoint, or one's own around a base model."""
-    if flagged := [module for module in network.modules() if vars(module).get(IS_NEW)]:
+    flagged = [module for module in network.modules() if vars(module).get(IS_NEW)]
+    if flagged:
         return flagged
     model: Any = next((module for module in network.modules() if hasattr(module, "base_model_prefix")), None)
     if model is None:

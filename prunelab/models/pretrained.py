@@ -113,7 +113,8 @@ def load_pretrained(
         network.name_or_path = name
         if _stored_file(name, "generation_config.json", revision):
             network.generation_config = GenerationConfig.from_pretrained(name, revision=revision or "main")
-    if missing := sorted(info["missing_keys"]):
+    missing = sorted(info["missing_keys"])
+    if missing:
         raise InputError(
             f"model.network is {name}, which has no weights for {missing[0]} ({len(missing)} missing in all), "
             "so those would be random. Name a complete model."
@@ -124,7 +125,8 @@ def load_pretrained(
 
 def weight_files(name: str, revision: str | None) -> list[Path]:
     """A model's safetensors shards, downloaded if need be. Empty if it is stored in another way."""
-    if single := _stored_file(name, SAFE_WEIGHTS_NAME, revision):
+    single = _stored_file(name, SAFE_WEIGHTS_NAME, revision)
+    if single:
         return [single]
     index = _stored_file(name, SAFE_WEIGHTS_INDEX_NAME, revision)
     shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else []
@@ -150,7 +152,8 @@ def _stored_file(name: str, file: str, revision: str | None) -> Path | None:
 
 def _paged_weights(name: str, revision: str | None, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
     """Already in the dtype that they are loaded in, or transformers would convert them all into memory."""
-    if not (files := weight_files(name, revision)):
+    files = weight_files(name, revision)
+    if not files:
         raise InputError(
             f"model.offload is disk, which reads safetensors files, and {name} has none. "
             "Load it once, and call its save_pretrained."

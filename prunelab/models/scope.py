@@ -118,7 +118,8 @@ def pretrained_models(network: nn.Module) -> dict[str, Any]:
 
 def model_to_shrink(network: nn.Module) -> Any | None:
     """The network's Hugging Face model, whose config must follow its shapes."""
-    if len(models := pretrained_models(network)) > 1:
+    models = pretrained_models(network)
+    if len(models) > 1:
         raise InputError(
             f"The network holds several models ({', '.join(models)}), but a pattern that shrinks takes one. "
             "Call prune() on that one, before training."
@@ -173,7 +174,8 @@ def output_heads(network: nn.Module) -> set[nn.Module]:
     """The layers that turn features into predictions."""
     layers = {name: module for name, module in network.named_modules() if is_matrix_layer(module)}
     models = pretrained_models(network).values()
-    if bodies := [body for model in models if isinstance(body := getattr(model, "base_model", None), nn.Module)]:
+    bodies = [body for model in models if isinstance(body := getattr(model, "base_model", None), nn.Module)]
+    if bodies:
         heads = set(layers.values()).difference(*(body.modules() for body in bodies))
         declared = (getattr(model, "get_output_embeddings", lambda: None)() for model in models)
         return heads | {head for head in declared if head is not None}
@@ -194,7 +196,8 @@ def output_heads(network: nn.Module) -> set[nn.Module]:
 def _protection(tied: list[Target], heads: set[nn.Module], routers: set[Target]) -> str | None:
     """Why a weight is left alone by default, if it is."""
     for use in tied:
-        if reason := _own_protection(use, heads, routers):
+        reason = _own_protection(use, heads, routers)
+        if reason:
             return reason if use is tied[0] else f"tied to {use.name} ({reason})"
     return None
 

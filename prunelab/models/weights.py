@@ -21,7 +21,8 @@ def is_ordinary(weight: Tensor) -> bool:
 
 def check_present(network: nn.Module, runs: bool) -> None:
     """`runs` says whether pruning will call the network."""
-    if absent := [name for name, weight in network.named_parameters() if weight.is_meta]:
+    absent = [name for name, weight in network.named_parameters() if weight.is_meta]
+    if absent:
         raise InputError(
             f"These weights are offloaded, or were never loaded: {some(absent)}. Load the model without device_map. "
             'With prune(..., device="cuda"), only a block at a time has to fit on the GPU.'
@@ -30,7 +31,8 @@ def check_present(network: nn.Module, runs: bool) -> None:
     if runs and dispatched and len({weight.device for weight in network.parameters()}) > 1:
         raise InputError("device_map has spread the model over several devices. Load it without device_map.")
     weights = ((name, weight) for name, weight in network.named_parameters() if is_ordinary(weight))
-    if broken := [name for name, weight in weights if not is_finite(weight)]:
+    broken = [name for name, weight in weights if not is_finite(weight)]
+    if broken:
         raise InputError(f"These weights hold NaN or infinity: {some(broken)}. Load an earlier checkpoint.")
 
 
@@ -58,7 +60,8 @@ def adapted_layers(network: nn.Module) -> dict[str, Any]:
 
 
 def refuse_adapters(network: nn.Module) -> None:
-    if adapted := list(adapted_layers(network)):
+    adapted = list(adapted_layers(network))
+    if adapted:
         raise InputError(
             f"The network has peft adapters ({some(adapted)}), which pruning can't keep in step. Call its "
             "merge_and_unload() first. To train adapters that keep the zeros, use finetune=prunelab.LoRA()."

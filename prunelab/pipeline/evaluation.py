@@ -75,7 +75,8 @@ class Evaluation:
 
     def limit(self, data: Any) -> None:
         """Apply `stride` and `max_samples` to a data module."""
-        if contents := contents_of(data):
+        contents = contents_of(data)
+        if contents:
             contents.limit_evaluation(self.stride, self.max_samples)
         elif self.stride is not None:
             raise InputError(f"evaluate.stride is {self.stride}, but only TextData has windows. Leave it out.")
@@ -101,7 +102,8 @@ class Evaluation:
         """The figures over some batches, or None if there are none."""
         # Loaders draw random numbers, and a resumed run skips finished evaluations.
         with isolate_rng():
-            if (first := next(remaining := iter(batches), None)) is None:
+            first = next(remaining := iter(batches), None)
+            if first is None:
                 return None
             total = len(batches) if isinstance(batches, Sized) else None
             bar = partial(progress_bar, f"Evaluating {title}", total=total, shown=shows_progress(trainer))

@@ -85,7 +85,8 @@ class Masks(nn.Module):
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != stored.shape:
             raise InputError(f"The mask of {path} must be a boolean tensor of shape {tuple(stored.shape)}.")
         mask = mask.to(target.weight.device).contiguous()
-        if (grown := mask & (target.values() == 0)).any():
+        grown = mask & (target.values() == 0)
+        if grown.any():
             target.assign(target.as_matrix(target.values().masked_fill(grown, _REGROWN)))
             self.regrown[target] = grown | self.regrown.get(target, False)
         stored.copy_(mask)
@@ -106,7 +107,8 @@ class Masks(nn.Module):
                 saved = {name: unpack_bits(file.get_tensor(name), shape) for name, shape in header["shapes"].items()}
         except (OSError, KeyError, TypeError, SafetensorError) as error:
             raise InputError(f"{path} isn't a file that Masks.save wrote: {first_line(error)}") from error
-        if misfits := [name for name, mask in saved.items() if mask.shape != self[name].shape]:
+        misfits = [name for name, mask in saved.items() if mask.shape != self[name].shape]
+        if misfits:
             raise InputError(f"{path} is for another network: {some(misfits)} have other shapes there.")
         for name, mask in saved.items():
             self[name] = mask

@@ -41,7 +41,8 @@ def descended(aim: Tensor, rounded: Tensor, mask: Tensor, inputs: InputStatistic
 
     A sweep hands its errors on to later inputs, pruned ones too, so under a mask it leaves much to gain.
     """
-    if (found := grid.split(rounded)) is None:  # only if a weight isn't finite, which the caller reports
+    found = grid.split(rounded)
+    if found is None:  # only if a weight isn't finite, which the caller reports
         return rounded
     correlation, size = damped_correlation(inputs, enough_damping(inputs, _DAMPING))
     # Inputs come first, so that one input's weights are contiguous. The gap is scaled by each input's size.

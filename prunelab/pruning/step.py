@@ -84,7 +84,8 @@ class PruningStep:
             note(f"{name} was ignored, because pattern {settings.pattern} fixes every layer's sparsity")
             allocation = Uniform()
         sparsities = allocation.allocate(survey, sparsity)
-        if wrong := [target.name for target in self.targets if not 0 <= sparsities.get(target, -1) <= 1]:
+        wrong = [target.name for target in self.targets if not 0 <= sparsities.get(target, -1) <= 1]
+        if wrong:
             raise ValueError(f"{type(settings.allocation).__name__} gave {wrong[0]} no sparsity from 0 to 1.")
         return unit_counts(sparsities, survey)
 
@@ -215,7 +216,8 @@ class PruningStep:
     def _with_gradients(self, target: Target, inputs: InputStatistics, needs: Needs) -> InputStatistics:
         own = []
         for kind in (*needs.from_calibration, *needs.from_training):
-            if (total := self._totals[id(kind)].get(target.path)) is None:
+            total = self._totals[id(kind)].get(target.path)
+            if total is None:
                 raise InputError(f"{type(self.settings.method).__name__} has seen no training step to rank weights by.")
             if not total.any():
                 note("No gradient reached the layer, so its scores are not meaningful", target.name)

@@ -28,9 +28,11 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
 
 def peak_memory_bytes() -> int:
     """The most memory that this process has had resident."""
-    if kilobytes := _proc_field("self/status", "VmHWM"):  # on Linux, getrusage would count the parent's peak too
+    kilobytes = _proc_field("self/status", "VmHWM")
+    if kilobytes:  # on Linux, getrusage would count the parent's peak too
         return 1024 * int(kilobytes.split()[0])
-    if peak := getattr(psutil.Process().memory_info(), "peak_wset", None):  # Windows
+    peak = getattr(psutil.Process().memory_info(), "peak_wset", None)
+    if peak:  # Windows
         return peak
     import resource
 

@@ -139,7 +139,8 @@ class RunFolder:
         if commit in (stored.get("model.revision"), identity.get("model.revision")):  # the inputs compare the commits
             stored.pop("model.revision", None)
             identity.pop("model.revision", None)
-        if changed := differences(stored, identity):
+        changed = differences(stored, identity)
+        if changed:
             raise InputError(
                 f"output_dir {self.path} holds a run with other settings: {'; '.join(changed)}. "
                 "Choose another output_dir, or put those settings back."
@@ -147,7 +148,8 @@ class RunFolder:
         self.check_inputs(inputs)
 
     def check_inputs(self, inputs: Inputs, advice: str = "Choose another output_dir") -> None:
-        if changed := " and ".join(changed_inputs(self.result.inputs, inputs)):
+        changed = " and ".join(changed_inputs(self.result.inputs, inputs))
+        if changed:
             raise InputError(
                 f"{changed[0].upper()}{changed[1:]} has changed since the run in {self.path} began. "
                 f"{advice}, or put the earlier version back."
@@ -160,7 +162,8 @@ class RunFolder:
                 f"output_dir {self.path} holds a model, and a run there would take over its name. Choose another."
             )
         own = [self.config, self.history, self.report, self.checkpoints, *(self.path / name for name in PATHS.values())]
-        if taken := [path.name for path in own if path.exists()]:
+        taken = [path.name for path in own if path.exists()]
+        if taken:
             self._check_not_just_taken()  # a run writes its result before any of these
             raise InputError(
                 f"output_dir {self.path} isn't a run, but has {', '.join(taken)}, which a run would overwrite. "

@@ -24,7 +24,8 @@ def packable(network: nn.Module, stored: Mapping[str, Tensor | PackedTensor]) ->
     layers = {f"{name}.weight".lstrip(".") for name, layer in _layers(network).items() if uses[layer.weight] == 1}
     packed = {name: each for name, each in stored.items() if isinstance(each, PackedTensor)}
     found = {name: each for name, each in packed.items() if name in layers and each.dtype != torch.float64}
-    if others := [name for name, each in packed.items() if name not in found and len(each.shape) >= _LEAST_SIZE_NOTED]:
+    others = [name for name, each in packed.items() if name not in found and len(each.shape) >= _LEAST_SIZE_NOTED]
+    if others:
         note("The sparse runtime only runs plain linear layers, so other pruned weights were unpacked", *others)
     if not found:
         note("No linear layer is sparse or quantised, so the sparse runtime has nothing to gain")

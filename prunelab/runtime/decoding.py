@@ -122,7 +122,8 @@ class Decoder:
 
     def _looked_up(self, name: str, mask: Any, rows: list[list[int]]) -> Any:
         row = Vector(I8, len(rows[0]))
-        if (table := self.b.module.globals.get(name)) is None:
+        table = self.b.module.globals.get(name)
+        if table is None:
             content = bytearray(entry % 256 for each in rows for entry in each)
             table = ir.GlobalVariable(self.b.module, ir.ArrayType(I8, len(content)), name)
             table.initializer, table.global_constant, table.align = table.value_type(content), True, 64

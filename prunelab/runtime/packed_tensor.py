@@ -64,7 +64,8 @@ def as_levels(tensor: Tensor) -> PackedTensor | None:
     """If the tensor lies on a grid, along its rows or, as GPT-2 stores layers, down its columns."""
     for grid in GRIDS.values() if tensor.ndim > 1 and tensor.element_size() <= 4 else ():
         for transposed in (False, True)[: 1 + (tensor.ndim == 2)]:
-            if (found := grid.split(tensor.T if transposed else tensor.flatten(1))) is None:
+            found = grid.split(tensor.T if transposed else tensor.flatten(1))
+            if found is None:
                 continue
             levels, scales = found
             if levels.count_nonzero() != bits_of(tensor).count_nonzero():

@@ -118,7 +118,8 @@ def find_runs(paths: Sequence[Path], labels: Sequence[str] = ()) -> list[RunResu
     """Each path is a run, or a folder with runs somewhere in it. Whatever is left out is warned of."""
     files: dict[Path, tuple[Path, str]] = {}
     for path, label in zip(paths, labels or [""] * len(paths), strict=True):
-        if not (found := sorted(path.rglob("result.json")) if path.is_dir() else []):
+        found = sorted(path.rglob("result.json")) if path.is_dir() else []
+        if not found:
             raise InputError(f"{path} holds no run. Name the output_dir of a fit or of a sweep.")
         files |= {file.resolve(): (file, label) for file in found}
     results, seen = [], set()

@@ -119,7 +119,8 @@ def _points(comparison: Comparison) -> list[Row]:
 
 def _baselines(comparison: Comparison) -> dict[str, float]:
     drawn = set(_points(comparison))
-    if controls := [row for row in comparison.rows if row not in drawn]:
+    controls = [row for row in comparison.rows if row not in drawn]
+    if controls:
         return {label: fmean(row.figures["final"].mean for row in rows) for label, rows in _series(controls).items()}
     if not comparison.pretrained or "dense" not in comparison.stages:
         return {}

@@ -113,7 +113,8 @@ def _masks(folder: RunFolder) -> Iterator[dict[str, Any]]:
         with safe_open(path, "pt") as file:
             keys = set(file.keys())
             for name in dict.fromkeys(wanted):
-                if key := next((key for key in (f"{name}.weight", name) if key in keys), None):
+                key = next((key for key in (f"{name}.weight", name) if key in keys), None)
+                if key:
                     _zeros_picture(file.get_slice(key)).save(image := io.BytesIO(), "png")
                     yield {"name": name, "source": _inline(image, "png")}
 

@@ -94,7 +94,8 @@ def _checked(name: str, spec: dict[str, Any]) -> Parameter:
     spec = {field: _DEFAULTS[field] for field in fields if field in _DEFAULTS} | spec
     if spec.keys() != set(fields):
         raise InputError(f"The sweep's {name} is {kind}, which takes {', '.join(fields)}, but has {', '.join(spec)}.")
-    if problem := _problem(kind, spec):
+    problem = _problem(kind, spec)
+    if problem:
         raise InputError(f"The sweep's {name} can't be used: {problem}.")
     return Parameter(name, kind, spec)
 

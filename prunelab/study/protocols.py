@@ -63,6 +63,7 @@ def _task(result: RunResult) -> list[str]:
 
 def _data_name(result: RunResult, split: str) -> str:
     identity = result.identity
-    if (source := identity.get(f"data.{split}") or identity.get("data.train")) is None:
+    source = identity.get(f"data.{split}") or identity.get("data.train")
+    if source is None:
         return str(identity.get("data", "the data")).rpartition(".")[2]
     return PurePath(str(source.get("path", "the data") if isinstance(source, dict) else source)).name

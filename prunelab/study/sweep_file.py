@@ -64,7 +64,8 @@ class Sweep:
 
 def read_sweep(content: Mapping[str, Any], count: int | None) -> Sweep:
     _check_keys(content, "")
-    if (method := content.get("method")) not in ("grid", "random", "bayes"):
+    method = content.get("method")
+    if method not in ("grid", "random", "bayes"):
         raise InputError(f"The sweep's method is {method}, but it must be grid, random or bayes.")
     metric, maximises = _objective(content.get("metric"))
     parameters = {parameter.name: parameter for parameter in read_parameters(content.get("parameters"))}
@@ -76,7 +77,8 @@ def read_sweep(content: Mapping[str, Any], count: int | None) -> Sweep:
     if trials is not None and (not isinstance(trials, int) or trials < 1):
         raise InputError(f"The sweep's run_cap or --count is {trials}, but it must be a whole number from 1.")
     if method == "grid":
-        if endless := [name for name, parameter in parameters.items() if parameter.choices is None]:
+        endless = [name for name, parameter in parameters.items() if parameter.choices is None]
+        if endless:
             raise InputError(f"The sweep is a grid, but {endless[0]} is continuous. List its values, or use random.")
         size = math.prod(len(parameter.choices or ()) for parameter in parameters.values())
         trials = min(size, trials or size)
@@ -105,7 +107,8 @@ def _objective(metric: Any) -> tuple[str, bool]:
             f"The sweep's metric {metric.get('name')} {kind}, and trials are chosen on validation data. "
             "Use validation/loss, validation/perplexity or validation/accuracy."
         )
-    if (goal := metric.get("goal", "minimize")) not in ("minimize", "maximize"):
+    goal = metric.get("goal", "minimize")
+    if goal not in ("minimize", "maximize"):
         raise InputError(f"The sweep's metric.goal is {goal}, but it must be minimize or maximize.")
     rises = name.rpartition(".")[2] in ("accuracy", "f1", "bleu", "chrf", "acc", "acc_norm")
     if (rises or lower_is_better(name)) and (goal == "maximize") != rises:

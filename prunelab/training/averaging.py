@@ -13,7 +13,8 @@ _AVERAGERS = WeightAveraging | StochasticWeightAveraging
 
 
 def refuse_averagers(trainer: Trainer) -> None:
-    if averagers := [each for each in callbacks_of(trainer, Callback) if isinstance(each, _AVERAGERS)]:
+    averagers = [each for each in callbacks_of(trainer, Callback) if isinstance(each, _AVERAGERS)]
+    if averagers:
         raise InputError(
             f"{type(averagers[0]).__name__} would average in the weights from before each pruning step. "
             "Leave it out, or prune once, before training."
@@ -21,7 +22,8 @@ def refuse_averagers(trainer: Trainer) -> None:
 
 
 def refuse_own_average(module: LightningModule) -> None:
-    if names := [name for name, child in module.named_modules() if isinstance(child, AveragedModel)]:
+    names = [name for name, child in module.named_modules() if isinstance(child, AveragedModel)]
+    if names:
         raise InputError(
             f"{names[0]} is an average of the network, and would keep its old shapes when that shrinks. "
             "Make it in on_fit_start, or use Lightning's WeightAveraging callback."

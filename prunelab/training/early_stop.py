@@ -71,6 +71,7 @@ def _kept_if_small(loader: Any) -> Iterable[Any]:
     batches, size = [], 0
     for batch in loader:
         batches.append(batch)
-        if (size := size + sum(tensor.nbytes for tensor in tensors_in(batch))) > _KEPT_BYTES:
+        size = size + sum(tensor.nbytes for tensor in tensors_in(batch))
+        if size > _KEPT_BYTES:
             return loader
     return batches

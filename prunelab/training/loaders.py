@@ -40,10 +40,13 @@ def transferred(trainer: Trainer, module: LightningModule, data: Any, batches: I
 def calibration_loader(trainer: Trainer, samples: int) -> Iterable[Any] | None:
     """`calibration_dataloader` of the data module or the LightningModule, or else the training data."""
     data, module = datamodule_of(trainer), trainer.lightning_module
-    if hook := getattr(data, "calibration_dataloader", None) or getattr(module, "calibration_dataloader", None):
-        loader = hook(samples) if inspect.signature(hook).parameters else hook()
-    else:
+    hook = getattr(data, "calibration_dataloader", None) or getattr(module, "calibration_dataloader", None)
+    if hook is None:
         loader = loader_of(trainer)
+    elif inspect.signature(hook).parameters:
+        loader = hook(samples)
+    else:
+        loader = hook()
     return None if loader is None else transferred(trainer, module, data, loader)
 
 

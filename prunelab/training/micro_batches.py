@@ -70,7 +70,8 @@ class MicroBatches:
         total = sum(rows for _, rows in waiting)
         while waiting:
             part, rows = waiting.pop(0)
-            if not (share := rows / max(1, total)):
+            share = rows / max(1, total)
+            if not share:
                 continue
             losses = losses_of(part)
             reason = self.pressure()

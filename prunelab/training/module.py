@@ -223,7 +223,8 @@ class PrunableModule(LightningModule):
         if self._trainer is not None and self.trainer.state.fn == TrainerFn.FITTING and self.trainer.max_steps != 0:
             with device_of(self.network):  # Lightning has made the GPU the default, though the network isn't there yet
                 self._attach()
-            if isinstance(strategy := self.trainer.strategy, ModelParallelStrategy):
+            strategy = self.trainer.strategy
+            if isinstance(strategy, ModelParallelStrategy):
                 shard(self.network, find_blocks(base_of(self.network)), strategy.device_mesh["data_parallel"])
                 self.masks.follow_weights()  # before Lightning moves them to the device whole
             if isinstance(strategy, FSDP2Strategy):
@@ -257,7 +258,8 @@ class PrunableModule(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._scorer = self._scorer or Scorer(self.task_for(batch), self.device, processes=processes_of(self.trainer))
         loader = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        if (batch := without_repeats(loader, batch, batch_idx)) is not None:
+        batch = without_repeats(loader, batch, batch_idx)
+        if batch is not None:
             self._scorer.update(self.network, batch)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:

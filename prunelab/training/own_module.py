@@ -35,7 +35,8 @@ def check_configured(module: LightningModule, masks: Masks, layers_before: Colle
     present = set(module.modules())
     if masks.revived() or any(target.module not in present for target, _ in masks.items()):
         raise InputError(f"{type(module).__name__} replaces its weights in configure_model, {_TOO_LATE}")
-    if added := [name for name, each in module.named_modules() if is_matrix_layer(each) and each not in layers_before]:
+    added = [name for name, each in module.named_modules() if is_matrix_layer(each) and each not in layers_before]
+    if added:
         note("configure_model runs after pruning, so the layers that it added stay dense", *added)
 
 

@@ -16,7 +16,8 @@ def target_at(path: str, modules: Mapping[str, nn.Module]) -> Target:
     owner, _, attribute = path.rpartition(".")
     module, parent = modules[owner], modules[owner.rpartition(".")[0]]
     module = getattr(module, "base_layer", module)  # an adapter may have been put around it
-    if target := parametrised_target(path, modules):
+    target = parametrised_target(path, modules)
+    if target:
         return target
     if "bias" in attribute or is_norm(module) or getattr(module, attribute).ndim < 2:
         return Target(path, module)

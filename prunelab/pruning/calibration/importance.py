@@ -106,7 +106,8 @@ def _measure(store: WeightStore, targets: list[Target], batches: Iterable[Any], 
         return output.clone() if is_view(output) else output  # writing to a view would drop its hook
 
     def watch_block(block: nn.Module, args: Any, output: Any) -> None:
-        if (hidden := first_tensor(output)).requires_grad:
+        hidden = first_tensor(output)
+        if hidden.requires_grad:
             hidden.register_hook(partial(add_block, block))
 
     generator = torch.Generator().manual_seed(0)

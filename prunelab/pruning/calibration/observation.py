@@ -59,7 +59,8 @@ def watch_inputs(
         for target in targets:
             if target.watchable and not target.in_products:
                 hooks.enter_context(target.watch(partial(show, target)))
-        if bare := [target for target in targets if target.in_products]:
+        bare = [target for target in targets if target.in_products]
+        if bare:
             hooks.enter_context(ProductWatch(bare, show_factor).inside(segment.module))
         run()
 

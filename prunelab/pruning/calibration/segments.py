@@ -160,7 +160,8 @@ def walk(
     def whole_passes(blocks: Sequence[nn.Module | None], members: list[Target]) -> Iterator[Segment]:
         with store.whole(changes=True):
             for block in blocks:
-                if inside := members if block is None else _inside(block, members):
+                inside = members if block is None else _inside(block, members)
+                if inside:
                     with store.block(block, widens=False) if block and store.by_blocks else nullcontext():
                         yield prepared(WholePass(network, block, inside, batches, compute), needed_later=True)
 

@@ -54,7 +54,8 @@ class Needs:
 
     def __init__(self, needs: Need | Sequence[Need]) -> None:
         self.all = [_resolved(need) for need in (needs if isinstance(needs, Sequence) else [needs])]
-        if strays := [need for need in self.all if not isinstance(need, Need)]:
+        strays = [need for need in self.all if not isinstance(need, Need)]
+        if strays:
             raise InputError(f"`needs` has {strays[0]!r}, but takes a Statistic, an InputSum() or a GradientSum().")
         self.gram = Statistic.INPUT_GRAM in self.all
         self.input_sums = [need for need in self.all if isinstance(need, InputSum)]
@@ -134,7 +135,8 @@ class InputStatistics:
     def __getitem__(self, kind: Need) -> Tensor:
         if isinstance(kind, Statistic) and kind in (Statistic.INPUT_NORM, Statistic.INPUT_GRAM):
             return self.norm if kind is Statistic.INPUT_NORM else self.gram
-        if (sums := self._sums.get(id(_resolved(kind)))) is None:
+        sums = self._sums.get(id(_resolved(kind)))
+        if sums is None:
             raise KeyError(f"{kind!r} wasn't gathered: name that very object in the method's `needs`.")
         return sums
 

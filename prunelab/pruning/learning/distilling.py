@@ -99,7 +99,8 @@ class DistillationRun:
             with student.learning():
                 for step in self.bar("Learning", "step", range(done + 1, len(steps) + 1)):
                     student.rate_share = min(step / warmup, (len(steps) - step + 1) / (len(steps) - warmup + 1))
-                    if not (loss := self.teacher.loss(steps[step - 1], self.options.hidden_weight)).isfinite():
+                    loss = self.teacher.loss(steps[step - 1], self.options.hidden_weight)
+                    if not loss.isfinite():
                         raise FloatingPointError("The loss of pruning.learn is not finite. Lower pruning.learn.rate.")
                     loss.backward()
                     moves = step % _STEPS_BETWEEN_MOVES == 0 and step <= _MOVING_SHARE * len(steps)

@@ -32,7 +32,8 @@ def check_sampling(network: nn.Module, options: Learning) -> None:
 
 def read_inputs(source: Source, calibration: list[Any], options: Learning) -> list[Any]:
     """One batch for each step, up to the share of the budget that isn't sampled."""
-    if not (wanted := round(options.tokens * (1 - (options.sampled or 0)))):
+    wanted = round(options.tokens * (1 - (options.sampled or 0)))
+    if not wanted:
         return []
     per_sample = sum(map(token_count, calibration)) / sum(map(sample_count, calibration))
     return list(within(split_by_tokens(source(math.ceil(wanted / per_sample)) or (), STEP_TOKENS), wanted))

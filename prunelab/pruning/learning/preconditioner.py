@@ -26,7 +26,8 @@ def preconditioned(step: Tensor, keep: Tensor | None, state: dict[str, Tensor], 
     result = unit * mask
     survivors, length, sides = int(mask.count_nonzero()), result.norm() * matrix.norm(), []
     for name, turn in (("columns", lambda each: each), ("rows", torch.t)):
-        if count := min(rank, survivors // len(turn(unit)) // _SURVIVORS_PER_DIRECTION):
+        count = min(rank, survivors // len(turn(unit)) // _SURVIVORS_PER_DIRECTION)
+        if count:
             basis, damping = _strongest(turn(unit), count, state, name)
             # Each row can only move along the part of a direction that its survivors cover.
             sides.append((turn(result), basis, damping / (turn(mask) @ basis.square()).clamp(min=_LEAST_OVERLAP)))

@@ -67,7 +67,8 @@ class Student:
     def move_masks(self, targets: list[Target], pattern: Pattern) -> None:
         """Keep the latent weights with the highest w² times mean squared gradient, as many as before."""
         for target in targets:
-            if (weight := target.weight) not in self.latent or weight not in self.keep:
+            weight = target.weight
+            if weight not in self.latent or weight not in self.keep:
                 continue
             latent, mask = self.latent[weight], target.as_matrix(self.keep[weight]).contiguous()
             if "row_var" not in (moments := self.optimizers[weight].state[latent]):

@@ -90,7 +90,8 @@ class ADMM(Method):
         ramp = max(1, round(_RAMP_SHARE * self.iterations))
         penalty, pull = _PENALTIES[0], pull_at(_PENALTIES[0])
         for step in range(self.iterations):
-            if (current := _PENALTIES[min(step * len(_PENALTIES) // moving, len(_PENALTIES) - 1)]) != penalty:
+            current = _PENALTIES[min(step * len(_PENALTIES) // moving, len(_PENALTIES) - 1)]
+            if current != penalty:
                 dual *= penalty / current
                 penalty, pull = current, pull_at(current)
             proposal = torch.lerp(sparse, dense, _RELAXATION).add_(dual)

@@ -40,7 +40,8 @@ def lowest_by_row(scores: Tensor, count: int, gone: Tensor) -> Tensor:
     if level < 0:
         return gone.clone()
     chosen = lowest(scores.masked_fill(gone, -torch.inf), level) | gone
-    if left_over := count - int(chosen.count_nonzero()):
+    left_over = count - int(chosen.count_nonzero())
+    if left_over:
         next_scores, columns = scores.masked_fill(chosen, torch.inf).min(1)
         rows = lowest(next_scores.masked_fill(gone_by_row > level, torch.inf), left_over)
         chosen[rows, columns[rows]] = True

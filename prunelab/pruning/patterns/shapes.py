@@ -157,11 +157,14 @@ def parse_pattern(text: str | int) -> Pattern | Units:
     name = str(text).replace(" ", "").lower()
     if name in list(Units):
         return Units(name)
-    if pattern := {"unstructured": Unstructured(), "row": Tiles(1, None), "column": Tiles(None, 1)}.get(name):
+    pattern = {"unstructured": Unstructured(), "row": Tiles(1, None), "column": Tiles(None, 1)}.get(name)
+    if pattern:
         return pattern
-    if match := re.fullmatch(r"block:([1-9]\d*)x([1-9]\d*)", name):
+    match = re.fullmatch(r"block:([1-9]\d*)x([1-9]\d*)", name)
+    if match:
         return Tiles(int(match[1]), int(match[2]))
-    if match := re.fullmatch(r"(\d+):(\d+)", name):
+    match = re.fullmatch(r"(\d+):(\d+)", name)
+    if match:
         if not 0 < int(match[1]) < int(match[2]):
             raise InputError(f"pruning.pattern is {text}, but N:M keeps N of every M weights, so it needs 0 < N < M.")
         return NOfM(int(match[1]), int(match[2]))

@@ -72,11 +72,13 @@ class Lottery(MaskPolicy):
         check_choice("lottery.rewind", self.rewind, Rewind)
         if not 0 <= self.rewind_step < self.round_steps:
             raise InputError(f"lottery.rewind_step is {self.rewind_step}, but it must be from 0 to below round_steps.")
-        if unknown := set(self.controls) - set(get_args(Control)):
+        unknown = set(self.controls) - set(get_args(Control))
+        if unknown:
             raise InputError(f"lottery.controls has {unknown.pop()!r}, but they are reinitialised and random_mask.")
         if self.control_rounds and not self.controls:
             raise InputError("lottery.control_rounds is set, but lottery.controls is empty. Name a control.")
-        if outside := [number for number in self.control_rounds if not 1 <= number <= self.rounds]:
+        outside = [number for number in self.control_rounds if not 1 <= number <= self.rounds]
+        if outside:
             raise InputError(f"lottery.control_rounds has {outside[0]}, but the rounds are 1 to {self.rounds}.")
         self.trainings = self._plan_trainings()
         self._results: list[dict[str, Any]] = []
@@ -144,7 +146,8 @@ class Lottery(MaskPolicy):
         if self.output_rate and not heads:
             raise InputError("lottery.output_rate is set, but no output layer was found. Leave it out.")
         embeddings = {module.weight for module in network.modules() if isinstance(module, nn.Embedding)}
-        if tied := [head for head in heads if network.get_submodule(head).weight in embeddings]:
+        tied = [head for head in heads if network.get_submodule(head).weight in embeddings]
+        if tied:
             raise InputError(f"lottery.output_rate is set, but {tied[0]} is tied to the embedding. Leave it out.")
         selection = settings.selection
         if heads:

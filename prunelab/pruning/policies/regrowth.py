@@ -47,7 +47,8 @@ class Regrowth(MaskPolicy):
 
     def check(self, sparsity: float, steps: int | None) -> None:
         self.last_step = 3 * steps // 4 if self.end_step is None and steps is not None else self.end_step
-        if (end := 0 if steps == 0 else self.last_step) is not None and self.frequency >= end:
+        end = 0 if steps == 0 else self.last_step
+        if end is not None and self.frequency >= end:
             raise InputError(
                 f"regrowth.frequency is {self.frequency}, but regrowth ends at step {end}, so no mask would change. "
                 "Lower it, or raise regrowth.end_step and trainer.max_steps."

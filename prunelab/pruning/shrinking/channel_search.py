@@ -55,7 +55,8 @@ class ChannelSearch(Channels):
             }
             trials.append((trial, self.sparsity, _parameter_share(self.network, smaller)))
             low, high = (low, self.sparsity) if trial["cost"] <= self.goal.share else (self.sparsity, high)
-        if not (met := [each for each in trials if each[0]["cost"] <= self.goal.share]):
+        met = [each for each in trials if each[0]["cost"] <= self.goal.share]
+        if not met:
             raise self.goal.out_of_reach(min(each[0]["cost"] for each in trials), ["channels"])
         chosen, self.sparsity, parameters = min(met, key=lambda each: each[1])
         self._widths = self._wanted_widths()

@@ -67,7 +67,8 @@ class Channels(Shrinker):
         super().__init__(network, sparsity)
         self.skipped = {name: why for name, why in skipped.items() if why not in ("norm", "bias")}
         self.notes += [f"{name} keeps its channels: {fault}" for name, fault in faults.items()]
-        if untraced := [path for path, why in skipped.items() if why == _NOT_TRACED]:
+        untraced = [path for path, why in skipped.items() if why == _NOT_TRACED]
+        if untraced:
             self.notes.append(f"These keep their size, as no output depended on their channels: {some(untraced)}")
         if True not in self._modes:
             self.notes.append("The network doesn't run on its inputs alone in training mode, so that wasn't checked")
@@ -91,7 +92,8 @@ class Channels(Shrinker):
                     scores = root.matrix().norm(dim=1).cpu()
                     note("Channels were ranked by the layer's own weights alone", name)
                 kept[name] = self._pick(name, scores)
-        if fault := self._rehearse(kept):
+        fault = self._rehearse(kept)
+        if fault:
             raise _refusal("the network", fault)
         return kept
 
@@ -119,11 +121,13 @@ class Channels(Shrinker):
 
     def _going(self, graph: Any, network: nn.Module, kept: Kept) -> Iterator[Any]:
         for name, channels in kept.items():
-            if going := sorted(set(range(self._units_before[name])) - set(channels)):
+            going = sorted(set(range(self._units_before[name])) - set(channels))
+            if going:
                 yield _coupled(graph, network.get_submodule(name), going)
 
     def _check(self, network: nn.Module, narrowed: bool) -> None:
-        if computed := [name for name, module in network.named_modules() if _is_computed(module)]:
+        computed = [name for name, module in network.named_modules() if _is_computed(module)]
+        if computed:
             raise InputError(
                 f"pruning.pattern is channels, but the weights of {some(computed)} are computed from others. "
                 "Remove the parametrisation first, or use a pattern that masks."

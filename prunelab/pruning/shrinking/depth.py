@@ -26,7 +26,8 @@ class Layers(RankedAhead):
 
     def __init__(self, model: Transformer) -> None:
         super().__init__(model)
-        if len(stacks := find_stacks(model.model.base_model)) != 1:
+        stacks = find_stacks(model.model.base_model)
+        if len(stacks) != 1:
             raise UnavailableError(
                 f"the model has {len(stacks)} stacks of blocks, and only a single one can be shortened"
             )

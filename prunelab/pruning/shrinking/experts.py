@@ -30,7 +30,8 @@ class Experts(RankedAhead):
     def __init__(self, model: Transformer) -> None:
         super().__init__(model)
         config = model.config
-        if (key := next((key for key in _COUNT_KEYS if getattr(config, key, None)), None)) is None:
+        key = next((key for key in _COUNT_KEYS if getattr(config, key, None)), None)
+        if key is None:
             raise UnavailableError("the model isn't a mixture of experts")
         if (getattr(config, "n_group", None) or 1) > 1:
             raise UnavailableError("the model's router chooses among groups of experts")

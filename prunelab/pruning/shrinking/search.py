@@ -125,7 +125,8 @@ class UnitSearch(TransformerShrinker):
         for attempt in range(3 * _TIMINGS):
             if (met and attempt >= _TIMINGS) or (sizes := self.plans.within(budget, slack / 2, names)) is None:
                 break
-            if (measured := self._latency(sizes)) <= share:
+            measured = self._latency(sizes)
+            if measured <= share:
                 met.append(sizes)
                 if measured >= share - slack:
                     break
@@ -133,7 +134,8 @@ class UnitSearch(TransformerShrinker):
         return max(met, key=self._latency, default=None)
 
     def _latency(self, sizes: Sizes) -> float:
-        if (key := json.dumps(sizes)) not in self._latencies:
+        key = json.dumps(sizes)
+        if key not in self._latencies:
             store, batch = self._context.store, self._context.batches[0]
             twin = replace(store, network=copy_of(self.network))
             kinds = self._kinds_of(twin.network)
@@ -167,7 +169,8 @@ class UnitSearch(TransformerShrinker):
 
     def _harm(self, sizes: Sizes) -> float:
         """The KL divergence from the dense model, after a short refit."""
-        if earlier := [trial for trial in self._trials if trial["sizes"] == sizes]:
+        earlier = [trial for trial in self._trials if trial["sizes"] == sizes]
+        if earlier:
             return earlier[0]["harm"]
         twin = replace(self._context.store, network=twin_of(self.network))
         context = ShrinkingContext(twin, self._fitting, lambda _: self._compute, "error", refit=True)

@@ -136,7 +136,8 @@ class Solver:
             target.assign(zeroed)
 
     def _columns(self, target: Target, aim: Tensor, inputs: InputStatistics) -> list[int] | None:
-        if (unit := self.widths.get(target.module)) is None:
+        unit = self.widths.get(target.module)
+        if unit is None:
             return None
         if target.name not in self.kept:
             if self.context.ranking == "error":

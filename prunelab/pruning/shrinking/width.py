@@ -123,7 +123,8 @@ class Heads(Width):
         self.axes = {name: found[0] for name, found in axes.items()}
         if not any(_reads(model, name, axis) for name, axis in self.axes.items()):
             raise UnavailableError(tied if self.size > 1 else "the model has one head")
-        if strangers := [name for name in axes if name.split(".")[-2] not in ("q_proj", "k_proj", "v_proj", "o_proj")]:
+        strangers = [name for name in axes if name.split(".")[-2] not in ("q_proj", "k_proj", "v_proj", "o_proj")]
+        if strangers:
             raise UnavailableError(f"{strangers[0]} spans several heads")
         self.feeders = {reader: self._beside(reader, "q_proj") for reader in self.readers}
         self._keys_and_values = {reader: self._beside(reader, "k_proj", "v_proj") for reader in self.readers}

@@ -33,7 +33,8 @@ def plan_step(workload: Workload, wanted: Step, budget: int, level: Level, sizes
 
         if not overflows(sizes[-1]):
             return sized(sizes[-1])
-        if (least := workload.estimate(sized(sizes[0])).training) <= room:
+        least = workload.estimate(sized(sizes[0])).training
+        if least <= room:
             return sized(sizes[bisect_left(sizes, True, 1, len(sizes) - 1, key=overflows) - 1])
     further = "" if level == "extreme" else "raise budget.level, "
     raise InputError(

@@ -70,7 +70,8 @@ class _LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if not (made := [tensor.untyped_storage() for tensor in tensors_in(result)]):
+        made = [tensor.untyped_storage() for tensor in tensors_in(result)]
+        if not made:
             return result
         given = {id(tensor.untyped_storage()) for tensor in tensors_in(args)}  # a view takes nothing
         for storage in made:
