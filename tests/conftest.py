@@ -2,6 +2,9 @@ import gc
 import os
 from pathlib import Path
 
+from prunelab.evaluation import continuations
+from prunelab.study import page
+
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "false"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -31,6 +34,14 @@ def _without_waiting():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _brief_reports(request, monkeypatch):
+    """Most of a tiny run's time would go to the report's plots and sample texts, which few tests read."""
+    if not request.node.get_closest_marker("whole_report"):
+        monkeypatch.setattr(continuations, "_NEW_TOKENS", 2)
+        monkeypatch.setattr(page, "_as_svg", lambda _: None)
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ RUNS = sorted(
 
 
 @pytest.mark.slow
+@pytest.mark.whole_report
 def test_the_quickstart_recovers_perplexity_and_exports_a_model_that_writes(command, repository, tmp_path):
     run = command("fit", "--config", repository / "configs/quickstart.yaml", f"--output_dir={tmp_path}")
     assert run.status == 0, run.err
@@ -60,7 +61,7 @@ def test_best_lies_over_any_config(fit, repository, flags, sparsity):
 @pytest.mark.slow
 def test_best_does_far_less_damage_than_sparsegpt_on_a_real_model(command, repository, tmp_path):
     flags = ["--config", repository / "configs/quickstart.yaml", "--trainer.max_steps=0", "--trainer.logger=false"]
-    flags += ["--pruning.sparsity=0.7", "--pruning.include=transformer.h.[01]"]
+    flags += ["--pruning.sparsity=0.7", "--pruning.include=transformer.h.[01]", "--pruning.calibration_samples=16"]
     damage = {}
     for name, overlay in (("sparsegpt", []), ("best", ["--config", repository / "configs/best.yaml"])):
         assert command("fit", *flags, *overlay, f"--output_dir={tmp_path / name}").status == 0
@@ -89,7 +90,7 @@ def test_each_config_parses_and_builds(path):
     )
     assert cli.build("data").batch_size
     assert "safetensors" in cli.build("export").formats.names
-    assert cli.build("model")["learning_rate"] > 0
+    assert cli.build("stages") or cli.build("model")["learning_rate"] > 0  # each Train finds its own
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/finetune/*.yaml")), ids=lambda path: path.stem)

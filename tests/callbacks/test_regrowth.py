@@ -229,6 +229,7 @@ def test_combinations_without_meaning_are_refused(finetune, pruning, other, mess
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.whole_report
 def test_a_run_logs_and_plots_the_turnover_and_exports_the_exact_count(fit, precision):
     flags = ["--regrowth.frequency=2", "--regrowth.end_step=5", f"--trainer.precision={precision}"]
     run = fit(*flags, "--export.dtype=float16", "--checkpoint.every_n_train_steps=1", "--checkpoint.save_top_k=-1")

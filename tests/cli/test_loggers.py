@@ -45,6 +45,7 @@ def test_wandb_gets_the_figures_and_the_whole_config(fit):
     assert summary["exit_code"] == 0
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_the_same_wandb_run(fit, monkeypatch):
     flags = [*GRADUAL, "--trainer.callbacks+=tests.runs.faults.Stop", "--checkpoint.every_n_train_steps=1"]
     with monkeypatch.context() as patch:

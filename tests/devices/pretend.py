@@ -33,8 +33,13 @@ def _side(tensor):
 
 
 def _real_tensors(values):
-    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not isinstance(leaf, FakeTensor))
-    return [tensor for tensor in tensors if not tensor.is_meta and tensor.layout is torch.strided]
+    """Every kernel comes through here several times, and torch's `tree_leaves` is slow."""
+    if isinstance(values, Tensor):
+        is_real = not isinstance(values, FakeTensor) and not values.is_meta and values.layout is torch.strided
+        return [values] if is_real else []
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [tensor for value in values for tensor in _real_tensors(value)] if isinstance(values, list | tuple) else []
 
 
 @cache

@@ -50,6 +50,7 @@ def test_blocks_take_turns_on_a_device_that_cannot_hold_the_model(kind):
 
 
 @pytest.mark.parametrize("method", [SparseGPT(), ADMM(5)], ids=["SparseGPT", "ADMM"])
+@pytest.mark.slow
 def test_a_method_holds_a_block_at_a_time_and_never_selects_with_kthvalue(method):
     network = tiny_lm("llama", num_hidden_layers=16, hidden_size=32)
     with pretend("cuda") as gpu:

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import pytest
 
-from tests.matrix.cells import FEATURES, MASKS, run_cell
+from tests.matrix.cells import FEATURES, FORMATS, MASKS, run_cell
 from tests.matrix.families import FAMILIES
 from tests.matrix.table import read_table
 
@@ -41,11 +41,20 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def cells():
+    """A format's cell is a run with masks, so the formats that work share that run."""
+    table = read_table()
+    for family in FAMILIES:
+        shared = [feature for feature in ("masks", *FORMATS) if feature in table[family]]
+        if shared:
+            yield family, " ".join(shared), True
+        yield from ((family, feature, feature in table[family]) for feature in FEATURES if feature not in shared)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_feature_works_on_a_family_if_the_manual_says_so_and_is_otherwise_refused(family, feature):
-    assert run_cell(FAMILIES[family], [feature]) == (feature in read_table()[family])
+@pytest.mark.parametrize(("family", "features", "works"), list(cells()))
+def test_a_feature_works_on_a_family_if_the_manual_says_so_and_is_otherwise_refused(family, features, works):
+    assert run_cell(FAMILIES[family], features.split()) == works
 
 
 @pytest.mark.slow

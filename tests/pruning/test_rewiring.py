@@ -80,6 +80,7 @@ def test_removing_equals_zeroing_on_every_output_in_either_mode(training):
 
 
 @pytest.mark.parametrize(("heads", "groups"), [(32, 8), (12, 4), (16, 2), (6, 6)])
+@pytest.mark.slow
 def test_fewer_heads_never_make_a_larger_model(heads, groups, recwarn):
     sizes = []
     for removed in range(heads // 3, heads):

@@ -113,6 +113,7 @@ def test_hidden_channels_that_carry_nothing_go_without_a_trace(kind, tmp_path):
 
 @pytest.mark.parametrize("pattern", ["hidden", "neurons", "heads"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_best_recipe_beats_slicing_by_activations(pattern):
     dense = build("llama")
     sliced, solved = deepcopy(dense), deepcopy(dense)

@@ -32,6 +32,7 @@ def test_the_file_is_the_adapters_and_adams_two_moments(fit, save_lm, method):
     assert 1 < last_checkpoint().stat().st_size / (3 * 4 * run.result["trainable_parameters"]) < 1.2
 
 
+@pytest.mark.slow
 def test_a_run_whose_pruned_model_was_deleted_prunes_again_and_says_so(fit, monkeypatch):
     flags = [LORA, "--pruning.method=SparseGPT", *STOPS]
     stop(fit, monkeypatch, *flags)
@@ -41,6 +42,7 @@ def test_a_run_whose_pruned_model_was_deleted_prunes_again_and_says_so(fit, monk
     assert same_weights(run.weights, fit(*flags, name="straight").weights)
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes(fit, monkeypatch):
     stop(fit, monkeypatch, LORA, *STOPS)
     Path("out").rename("moved")

@@ -236,6 +236,7 @@ def test_a_stopped_run_solves_only_the_blocks_that_are_left(fit, stopped, extra)
     assert not Path("out/checkpoints/blocks").exists()
 
 
+@pytest.mark.slow
 def test_a_damaged_block_is_solved_again(fit, stopped):
     flags, straight = stopped()
     (first,) = Path("out").rglob("block-000.pt")
@@ -245,6 +246,7 @@ def test_a_damaged_block_is_solved_again(fit, stopped):
     assert "block-000.pt is cut short" in run.err
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stopped_while_exporting_resumes_from_disk(fit, llama, monkeypatch):
     flags = [llama, ONE_SHOT, DISK, "--pruning.method=SparseGPT", "--trainer.callbacks+=tests.runs.faults.Stop"]
     with monkeypatch.context() as patch:

@@ -19,6 +19,7 @@ def llama(config):
     return "--model.network=llama"
 
 
+@pytest.mark.slow
 def test_sizes_and_the_dense_score_go_back_through_two_runs(fit, llama, command):
     first = fit(llama, QUICK, "--pruning.pattern=layers", name="first").result
     second = fit("--model.network=first", QUICK, "--pruning.sparsity=null", "--pruning.quantize=int4", name="second")

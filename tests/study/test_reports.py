@@ -21,6 +21,7 @@ from prunelab.study.page import _zeros_picture
 from prunelab.study.tables import as_csv, as_latex, as_markdown
 
 
+@pytest.mark.whole_report
 def test_a_runs_page_stands_alone_shows_its_masks_and_keeps_text_as_text(fit):
     Path("<script>.txt").write_text(Path("train.txt").read_text())
     run = fit("--data.train=<script>.txt", "--schedule.end_step=2", name="<b>é")
@@ -56,6 +57,7 @@ def drawn(monkeypatch):
 
 
 @pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.whole_report
 def test_validation_is_plotted_at_the_step_where_it_was_measured(fit, drawn, accumulated):
     fit("--trainer.max_steps=6", f"--trainer.accumulate_grad_batches={accumulated}")
     (validation,) = (line for line in drawn[1][0].lines if line.get_label() == "validation")
@@ -67,6 +69,7 @@ def legend(axes):
 
 
 @pytest.mark.slow
+@pytest.mark.whole_report
 def test_a_figure_names_its_methods_its_data_and_its_dense_line(fit, command, drawn):
     control = fit("--pruning.sparsity=0", name="control").result["metrics"]["final"]["perplexity"]
     for sparsity in (0.8, 0.95):

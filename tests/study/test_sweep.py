@@ -118,7 +118,9 @@ def test_a_killed_sweep_goes_on_past_a_failure_prunes_once_and_matches_separate_
     folders = sorted(Path("runs/rates").glob("trial-*"))
     assert [result(folder)["status"] for folder in folders] == ["complete"] * 3 + ["failed"]
     assert sum(result(folder)["seconds"]["prune"] > 0 for folder in folders) == 1
-    assert [len(list(folder.glob("wandb/offline-*"))) for folder in folders] == [1] * 4  # each start of work has one
+    # The last trial fails twice if the killed sweep had just begun it. Each start of work has one W&B run.
+    starts = Path("runs/rates/logs/trial-003.log").read_text().count("Running in")
+    assert [len(list(folder.glob("wandb/offline-*"))) for folder in folders] == [1, 1, 1, starts]
     for folder, rate in zip(folders, RATES, strict=False):
         alone = fit("--pruning.method=SparseGPT", f"--model.learning_rate={rate}", name=folder.name)
         assert same_weights(load_file(folder / "model/model.safetensors"), alone.weights)

@@ -99,6 +99,7 @@ def test_a_tuples_mask_hides_left_padding_from_the_network():
     )
 
 
+@pytest.mark.whole_report
 def test_continuations_are_greedy_whatever_the_model_stores(tokenizer):
     network, ids = tiny_lm().eval(), torch.arange(3, 11)[None]
     network.generation_config.update(repetition_penalty=50.0, eos_token_id=None)

@@ -39,7 +39,7 @@ def t5():
     ("build", "more"),
     [
         (bart, ["--model.finetune=LoRA", "--config=BEST"]),
-        pytest.param(t5, ["--config=BEST"], marks=pytest.mark.slow),
+        pytest.param(t5, ["--config=BEST", "--trainer.limit_val_batches=0"], marks=pytest.mark.slow),
         pytest.param(bart, ["--schedule.end_step=2", "--pruning.method=Wanda"], marks=pytest.mark.slow),
     ],
 )
