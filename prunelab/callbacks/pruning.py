@@ -1,7 +1,7 @@
 """Run a list of stages around the fit of a Trainer that the user has built."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from prunelab.callbacks.masks import MaskCallback
 from prunelab.callbacks.shrink import ShrinkCallback
 from prunelab.compat.lightning import callbacks_of, coming_checkpoint, datamodule_of, find_callback, isolate_rng
 from prunelab.core.errors import InputError, check_instance
-from prunelab.core.saved import load_weights, read_checked
+from prunelab.core.saved import load_weights, opened
 from prunelab.export.frozen_file import find_frozen, frozen_of_file
 from prunelab.pruning.patterns.shapes import Units
 from prunelab.pruning.policies.base import MaskPolicy
@@ -24,12 +24,12 @@ from prunelab.pruning.session import PruningSession
 from prunelab.pruning.settings import PruningOptions, Settings
 from prunelab.stages.base import Sections, Stage
 from prunelab.stages.cutting import Cutting
-from prunelab.stages.lineage import first_parameters, remember
+from prunelab.stages.lineage import ancestry, remember
 from prunelab.stages.stage_list import StageList
 from prunelab.stages.train import Train
 from prunelab.training import own_module
 from prunelab.training.averaging import refuse_own_average, restart_averagers
-from prunelab.training.checks import can_calibrate
+from prunelab.training.checks import has_calibration_data
 from prunelab.training.frozen import FrozenWeights
 from prunelab.training.logging import logging_changes
 from prunelab.training.module import PrunableModule
@@ -129,11 +129,14 @@ class PruningCallback(PruningSection, MaskCallback):
             self.runner.context.data.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() if hasattr(self, "runner") else {}
+        if not hasattr(self, "runner"):
+            return {}
+        return super().state_dict() | {"reports": [asdict(report) for report in self._reports[: self.index]]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if hasattr(self, "runner"):  # it has none when the checkpoint is only loaded to be scored
             super().load_state_dict(state_dict)
+            self._reports = [StageReport(**report) for report in state_dict.get("reports", ())]
 
     def _check(self, trainer: Trainer, module: LightningModule) -> None:
         if len(callbacks_of(trainer, MaskCallback)) > 1:
@@ -151,7 +154,11 @@ class PruningCallback(PruningSection, MaskCallback):
             shrink=shrink.goal if shrink else None,
             train=train,
             policies=[*callbacks_of(trainer, MaskPolicy), *filter(None, [self.policy])],  # type: ignore[type-abstract]
-            can_calibrate=can_calibrate(datamodule_of(trainer), module, privacy),
+            has_data=has_calibration_data(datamodule_of(trainer), privacy),
+            # Another module's step may do anything, so it isn't run by default unless it offers batches for this.
+            prefers_calibration=isinstance(module, PrunableModule)
+            or any(hasattr(owner, "calibration_dataloader") for owner in (datamodule_of(trainer), module)),
+            lineage=() if coming_checkpoint(trainer) else ancestry(network_of(module)).lineage,
         )
         self.stage_list = StageList(sections, _with_the_fit(self.stages), trains=True)
         self.index = self.stage_list.last_train
@@ -164,7 +171,7 @@ class PruningCallback(PruningSection, MaskCallback):
         if earlier and earlier.model is network_of(module) and earlier.context.shrinker and coming_checkpoint(trainer):
             earlier.done = min(earlier.done, self.index)  # the network has the checkpoint's shapes already
         else:
-            first = first_parameters(network_of(module)) if self.stage_list.is_explicit else 0
+            first = ancestry(network_of(module)).parameters if self.stage_list.is_explicit else 0
             is_random = isinstance(module, PrunableModule) and module.head_is_random
             self.runner = checked_runner(trainer, self.stage_list, first_parameters=first, head_is_random=is_random)
         self.check_fit(trainer)
@@ -172,6 +179,10 @@ class PruningCallback(PruningSection, MaskCallback):
     @property
     def _shrinks_first(self) -> bool:
         return any(isinstance(stage, Cutting) for stage in self.stage_list[: self.index])
+
+    @property
+    def _may_reshape(self) -> bool:
+        return self._shrinks_first or not all(stage.keeps_masks for stage in self.stage_list[: self.index])
 
     def _run_stages(self, trainer: Trainer, end: int) -> None:
         with isolate_rng(), logging_changes(trainer, self.runner, result_of(trainer)):
@@ -184,18 +195,19 @@ class PruningCallback(PruningSection, MaskCallback):
         frozen = frozen_of_file(checkpoint)
         if frozen:
             file: Path = find_frozen(frozen, checkpoint)
-            self.runner.load_state_dict((read_checked(file, "network") or {})["pruning"], self.index)
+            self.runner.restore(opened(file)["pruning"], self.index)
             load_weights(self.runner.model, file)
             if isinstance(module, PrunableModule):
                 module.frozen.follow(file)
-        elif self._shrinks_first:
+        elif self._may_reshape:
             state = torch.load(checkpoint, "cpu", weights_only=True, mmap=True).get("callbacks", {}).get(self.state_key)
-            if state is None:
+            if state is None and self._shrinks_first:
                 raise InputError(
                     "The checkpoint is of a dense model, and shrinking changes the shapes that its "
                     "optimizer state is for. Load its weights, and start a new fit."
                 )
-            self.load_state_dict(state)
+            if state is not None:
+                self.load_state_dict(state)
 
 
 def _with_the_fit(stages: Sequence[Stage] | None) -> Sequence[Stage] | None:

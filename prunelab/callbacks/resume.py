@@ -24,13 +24,10 @@ class ExactResumeCallback(Callback):
     state_key = "ReplayCallback"  # as checkpoints have it
 
     def __init__(self) -> None:
-        self._seed = torch.initial_seed()
+        self.seed = torch.initial_seed()
         self._epoch = 0
         self._batches_done = 0
         self._epoch_ended = False
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._seed = torch.initial_seed()  # each of a run's trainings has its own
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch_ended:
@@ -45,17 +42,17 @@ class ExactResumeCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         position = {"epoch": self._epoch, "batches_done": self._batches_done, "ended": self._epoch_ended}
-        return {"seed": self._seed, **position}
+        return {"seed": self.seed, **position}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seed, self._epoch, self._batches_done = (state_dict[key] for key in ("seed", "epoch", "batches_done"))
+        self.seed, self._epoch, self._batches_done = (state_dict[key] for key in ("seed", "epoch", "batches_done"))
         self._epoch_ended = state_dict["ended"]
 
     def batches_done_in(self, epoch: int) -> int:
         return self._batches_done if epoch == self._epoch else 0
 
     def seed_for(self, *position: object) -> int:
-        return int.from_bytes(hashlib.sha256(repr((self._seed, *position)).encode()).digest()[:4])
+        return int.from_bytes(hashlib.sha256(repr((self.seed, *position)).encode()).digest()[:4])
 
 
 def _seed_generators(seed: int) -> None:

@@ -29,10 +29,11 @@ from prunelab.pipeline.shared import SHARED_FOLDER, SHARED_VARIABLE
 from prunelab.pipeline.trainings import Training
 from prunelab.pruning.policies.base import MaskPolicy
 from prunelab.runs.folder import RunFolder
+from prunelab.runs.origin import inherited_stages
 from prunelab.stages.base import Sections
 from prunelab.stages.stage_list import StageList
 from prunelab.stages.train import Train
-from prunelab.training.checks import can_calibrate, check_model_settings, check_trainer
+from prunelab.training.checks import check_model_settings, check_trainer, has_calibration_data
 
 _TRAINING_KEYS = [each.name for each in fields(Train) if not each.name.startswith("max_")]  # in the `model` section
 
@@ -47,8 +48,8 @@ def assemble(cli: PrunelabCLI, folder: RunFolder, model: dict[str, Any]) -> Run:
 
     stages = _stage_list(cli, model, options, data)
     trains = {index: stage for index, stage in enumerate(stages) if isinstance(stage, Train)}
-    if model["privacy"] is not None and len(trains) > 1:
-        raise InputError("model.privacy accounts for one training, but `stages` has several. Keep one Train.")
+    if model["privacy"] is not None and stages.is_explicit and len(trains) != 1:
+        raise InputError(f"model.privacy accounts for one training, but `stages` has {len(trains)}. Give it one Train.")
     trainings = {}
     for index, stage in trains.items():
         with stages.naming(index):
@@ -87,7 +88,8 @@ def _stage_list(cli: PrunelabCLI, model: dict[str, Any], options: dict[str, Any]
         shrink=shrink.goal if shrink else None,
         train=train,
         policies=[policy for policy in policies if policy is not None],
-        can_calibrate=can_calibrate(data, None, model["privacy"]),
+        has_data=has_calibration_data(data, model["privacy"]),
+        lineage=inherited_stages(model["network"]) if isinstance(model["network"], str) else (),
     )
     # Callbacks have their hooks in a fit of no steps too.
     has_callbacks = bool(own or sections.policies or any(cli.settings[name] is not None for name in TRAINING_SECTIONS))
@@ -97,6 +99,7 @@ def _stage_list(cli: PrunelabCLI, model: dict[str, Any], options: dict[str, Any]
             with stages.naming(index):
                 raise InputError("trainer.max_steps is 0, so it would train for no step. Give it max_steps.")
     unused = [name for name in TRAINING_SECTIONS if cli.settings[name] is not None] + ["trainer.callbacks"] * bool(own)
+    unused += ["trainer.max_steps"] * (options["max_steps"] > 0)
     if unused and stages.last_train == len(stages):
         note(f"{unused[0]} has no effect, as `stages` has no Train")
     return stages

@@ -50,7 +50,11 @@ def explain(error: Exception, parser: ArgumentParser) -> str:
         return f"{key} is {match[1]}, which is no known class. Use {_known_classes(key)}your own class's import path."
     match = re.search(r"No module named '[^']+'|module '[^']+' has no attribute '[^']+'", text)
     if match:
-        return f"{key} names a class that can't be imported: {match[0]}. Install its package, or add it to PYTHONPATH."
+        advice = "Install its package, or add it to PYTHONPATH" if match[0].startswith("No") else "Check its spelling"
+        return f"{key} names a class that can't be imported: {match[0]}. {advice}."
+    match = re.search(r"Import path (\S+ )?does not correspond to a subclass of (\w+)", text)
+    if match:
+        return f"{key} names a class that isn't a {match[2]}. Use {_known_classes(key)}a subclass of your own."
     expected = dict.fromkeys(map(_readable, re.findall(r"Expected a (<class '\w+'>|typing\.Literal\[.*?\])", text)))
     value = re.search(r"(?:Got|Given) value: (.*)", text)
     if key and value and expected.keys() - {"null"}:
@@ -65,7 +69,9 @@ def _unknown_key(section: str, name: str, class_path: str | None, parser: Argume
         return f"{key} is not a setting. The nearest are: {nearest(key, setting_names(parser))}."
     cls = resolve_name(class_path)
     options = nearest(name, inspect.signature(cls).parameters)
-    hint = f"Its nearest are: {options}." if options else f"It has none; choose another {section} first."
+    hint = (
+        f"Its nearest are: {options}." if options else "It takes none. Choose another class, or make yours a dataclass."
+    )
     return f"{key} is not a setting of {cls.__name__}. {hint}"
 
 

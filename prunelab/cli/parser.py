@@ -1,5 +1,6 @@
 """The config file and its flags, as a LightningCLI."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -86,7 +87,9 @@ class PrunelabCLI(LightningCLI):
         defaults_version: Whose defaults fill them in: those that the run in `output_dir` began with, unless given.
     """
 
-    _usual_settings: ClassVar[dict[str, Any]] = {}  # slow to parse, and the same for each of a sweep's configs
+    # These are slow to make, and the same for each of a sweep's configs.
+    _parsers: ClassVar[dict[tuple[str, str], LightningArgumentParser]] = {}
+    _usual_settings: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, command: str, description: str, args: Sequence[str], version: int | None = None) -> None:
         self._version = version or int(os.environ.get(DEFAULTS_VARIABLE, 0))
@@ -109,6 +112,15 @@ class PrunelabCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
+
+    def setup_parser(
+        self, add_subcommands: bool, main_kwargs: dict[str, Any], subparser_kwargs: dict[str, Any]
+    ) -> None:
+        key = main_kwargs["prog"], main_kwargs["description"]
+        if key not in self._parsers:
+            super().setup_parser(add_subcommands, main_kwargs, subparser_kwargs)
+            self._parsers[key] = self.parser
+        self.parser = self._parsers[key]
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -136,7 +148,7 @@ class PrunelabCLI(LightningCLI):
             if str(network := self.config.model.network).startswith("{"):  # a flag's value is tried as a name first
                 self.config = parser.parse_object({"model": {"network": yaml.safe_load(network)}}, self.config)
         except (ArgumentError, UnicodeError, yaml.YAMLError) as error:
-            raise InputError(explain(error, parser)) from error
+            raise InputError(_numbered(explain(error, parser), parser, args)) from error
         config = self.config
         seed = config.seed_everything
         if not isinstance(seed, bool) and not 0 <= seed < 2**32:
@@ -233,7 +245,18 @@ class PrunelabCLI(LightningCLI):
         return Path("runs") / default_name(self._identity(settings, version), model, what)
 
     def _plain(self, config: Namespace) -> dict[str, Any]:
-        return yaml.safe_load(self.parser.dump(config, skip_unset=False))
+        return yaml.safe_load(self.parser.dump(config, skip_unset=False, skip_validation=True))  # it was parsed
+
+
+def _numbered(message: str, parser: LightningArgumentParser, args: Sequence[str]) -> str:
+    """The parser doesn't say which item of a list is at fault."""
+    if message.startswith("stages") and args[-1].startswith("--stages="):
+        for index, stage in enumerate(json.loads(args[-1].removeprefix("--stages="))):
+            try:
+                parser.parse_object({"model": {"network": ""}, "stages": [stage]})
+            except ArgumentError:
+                return message.replace("stages", f"stages.{index}", 1)
+    return message
 
 
 def _as_typed(pattern: str | int) -> str | int:

@@ -115,7 +115,7 @@ class _Speller:
             and (loose := [name for name in names if name not in CLASS_PARTS])
         ):
             where = ".".join(path)
-            raise InputError(f"{where} has {loose[0]} beside class_path. Put it under {where}.init_args.")
+            raise InputError(f"{where} has {loose[0]} beside class_path. Put it under init_args.")
         for given in sorted(mapping, key=lambda key: str(key).lower() != "class_path"):  # it decides about the rest
             key = self.key(str(given), path)
             if key in result:

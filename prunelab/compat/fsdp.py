@@ -43,8 +43,13 @@ def gathered(network: nn.Module, keep: Keep | None = None, changes: bool = False
 
 
 def unshard(network: nn.Module, keep: Keep) -> None:
+    """For good, and so that it can be sharded again."""
     if _make_whole(network, keep):
+        from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+        from torch.distributed._composable_state import _module_state_mapping
+
         for module in _sharded_modules(network):
+            del vars(module)[REGISTRY_KEY], vars(module)[STATE_KEY], _module_state_mapping[module]
             module.__class__ = type(module).__bases__[-1]
         network.cpu()
 

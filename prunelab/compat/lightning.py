@@ -1,8 +1,9 @@
 """What Lightning's Trainer and ModelCheckpoint know, and don't say in public."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from itertools import tee
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.call import _call_and_handle_interrupt
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import seed
+from lightning.pytorch.utilities import CombinedLoader, seed
 
 T = TypeVar("T")
 _select_checkpoint = _CheckpointConnector._select_ckpt_path
@@ -89,6 +90,19 @@ def loader_of(trainer: Trainer, validation: bool = False) -> Any:
     """A new loader of the training or the validation data, if the fit has any."""
     source = (trainer.fit_loop.epoch_loop.val_loop if validation else trainer.fit_loop)._data_source
     return source.dataloader() if source.is_defined() else None
+
+
+def training_batches(trainer: Trainer) -> Iterable[Any] | None:
+    """As the training steps get them. Reading these leaves a generator's batches there for the fit."""
+    source: Any = trainer.fit_loop._data_source
+    loader = loader_of(trainer)
+    if isinstance(loader, Iterator) and loader is source.instance:
+        source.instance, loader = tee(loader)
+    if isinstance(loader, list | tuple | Mapping):
+        loader = CombinedLoader(loader, "max_size_cycle")
+    if isinstance(loader, CombinedLoader):
+        return (batch for batch, _, _ in CombinedLoader(loader.iterables, loader._mode))
+    return loader
 
 
 def as_in_training(module: LightningModule, batch: Any) -> Any:

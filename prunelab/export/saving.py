@@ -18,7 +18,7 @@ from prunelab.finetune.extension import base_of
 from prunelab.models.batches import leading
 from prunelab.models.weights import refuse_adapters
 from prunelab.pruning.masks import Masks
-from prunelab.pruning.report import HISTORY
+from prunelab.stages.lineage import ancestry
 
 
 def save(
@@ -65,9 +65,7 @@ def save(
 
 def _ancestry(network: nn.Module) -> dict[str, Any]:
     """What the export that it was loaded from records, and the stages that it has been through since."""
-    name, history = getattr(network, "name_or_path", None), vars(network).get(HISTORY, {})
+    name, (parameters, lineage) = getattr(network, "name_or_path", None), ancestry(network)
     earlier = (read_manifest(Path(name)) if name else None) or {}
     origin = earlier.get("origin") or {"name": public_name(name) if name else type(network).__name__}
-    if history:
-        origin = {"parameters": history["parameters"]} | origin
-    return {"origin": origin, "lineage": earlier.get("lineage", []) + history.get("lineage", [])}
+    return {"origin": origin | ({"parameters": parameters} if parameters else {}), "lineage": lineage}

@@ -20,7 +20,9 @@ _CLAIMED = [key for stage in (Shrink(), Prune(), Learn(), Train(), Quantize()) f
 _CLAIMED += ["stages", "export"]
 
 
-def fingerprints(result: RunResult, stages: StageList, circumstances: Any, *, dense_needs_seed: bool) -> list[str]:
+def fingerprints(
+    result: RunResult, stages: StageList, circumstances: Any, *, dense_needs_seed: bool, stored_width: int | None
+) -> list[str]:
     """For the model at the start, and then after each stage. `circumstances` is what else every result depends on."""
     facts = result.identity | {f"{key}.content": value for key, value in result.inputs.items()}
     # A section's own key only says that the section is there.
@@ -29,8 +31,10 @@ def fingerprints(result: RunResult, stages: StageList, circumstances: Any, *, de
     chain = [_digest(common, circumstances, result.defaults_version, __version__, seed if dense_needs_seed else None)]
     for index, (stage, given) in enumerate(zip(stages, stages.given, strict=True)):
         own = {key: value for key, value in facts.items() if _is_under(key, [f"stages.{index}", *given.config_keys()])}
-        arguments = as_text(arguments_of(stage))
-        chain.append(_digest(chain[-1], seed, stage.name, arguments, own, stage.looks_ahead(stages.plans[index])))
+        # Defaults are filled in by what data may be used, so a private run's differ.
+        resolved = as_text([arguments_of(stage), getattr(stage, "settings", None), stages.sections.has_data])
+        later = stage.looks_ahead(stages.plans[index])
+        chain.append(_digest(chain[-1], seed, stage.name, resolved, own, later, stored_width))
     return chain
 
 

@@ -87,7 +87,7 @@ class Progression:
         first = max(self._own[end], *(done for done in range(end + 1) if self._shared.has(done)), 0)
         if not runner.preparing(first):
             return
-        with self._folder.phase("prune"), isolate_rng():
+        with self._folder.phase("prune"), isolate_rng(), self._shared.notes_of(runner.preparing(first)[0] + 1):
             runner.prepare(first)
         for index in range(first, end):
             if self._result.stages[index].parameters is None:
@@ -99,7 +99,8 @@ class Progression:
             with self._shared.turn(runner.done + 1):
                 if not self._restore(end):
                     self._run_next()
-                self._shared.give(runner.done, self._saved.file(runner.done))
+                if runner.is_restorable:
+                    self._shared.give(runner.done, self._saved.file(runner.done))
             self._folder.save()
 
     def _run_next(self) -> None:
@@ -115,7 +116,7 @@ class Progression:
         calibration["precision"] = "bf16" if runner.context.bf16 else calibration.get("precision", "fp32")
         self.results.enter(steps=training.trainer.global_step if training else 0)
         is_last = runner.done == len(self._stages)
-        if training and not is_last:
+        if training and (not is_last or self._shared.shares(runner.done)):
             self._export.check_trained(self._module, result)
         if not (training and is_last) or self._shared.shares(runner.done):  # a last Train has its checkpoints
             with self._folder.phase("prune") if not training else nullcontext():
@@ -142,7 +143,7 @@ class Progression:
         state = self._trainings[done].whole_state() if done in self._trainings else None
         with isolate_rng():
             if state:
-                runner.load_state_dict(state, done)  # Lightning brings the weights
+                runner.restore(state, done)  # Lightning brings the weights
             else:
                 self._saved.restore(done)
         count_steps_from(self._trainer, sum(stage.steps for stage in self._result.stages[:done]))
@@ -156,7 +157,9 @@ class Progression:
     def _take_shared(self, after: int, end: int) -> int:
         for done in range(end, after, -1):
             if self._shared.has(done):
-                self._shared.take(done, self._saved.file(done))
+                self._shared.take(done)
+                self._folder.save()  # first, so that no model is ever there without its figures
+                self._shared.take_model(done, self._saved.file(done))
                 if self._saved.is_intact(done):
                     is_pruned = done >= self._stages.last_train > self._stages.first_change
                     self._result.reused = [*(self._result.reused or ()), *["pruned"] * is_pruned] or None
@@ -189,7 +192,8 @@ class Progression:
         ]
         # A named model's figures on prunelab's own data owe nothing to the seed.
         is_fixed = "model.network" in result.inputs and contents is not None
-        chain = fingerprints(result, stages, circumstances, dense_needs_seed=not is_fixed)
+        width = self._runner.context.stored_width
+        chain = fingerprints(result, stages, circumstances, dense_needs_seed=not is_fixed, stored_width=width)
         for index, stage in enumerate(stages):
             training = self._trainings.get(index)
             is_private = training is not None and module.recipe.privacy is not None

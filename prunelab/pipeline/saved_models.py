@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prunelab.core.saved import load_weights, opened, read_checked, save_tensors
 from prunelab.runs.folder import RunFolder
-from prunelab.stages.runner import Runner
+from prunelab.stages.runner import Runner, can_be_restored
 
 
 class SavedModels:
@@ -21,7 +21,8 @@ class SavedModels:
         return self._folder.checkpoints / f"{self._stages.labels[done - 1] if done else 'start'}.pt"
 
     def is_intact(self, done: int) -> bool:
-        return read_checked(self.file(done), "network") is not None
+        saved = read_checked(self.file(done), "network")
+        return saved is not None and can_be_restored(saved["pruning"])
 
     def save(self) -> None:
         if self._folder.writes:
@@ -36,12 +37,12 @@ class SavedModels:
         shutil.rmtree(self._folder.journal / self._stages.labels[last], ignore_errors=True)
         with suppress(OSError):  # a later stage has begun to keep something there
             self._folder.journal.rmdir()
-        if last != self._stages.first_change and not self._stages[last].trains:
+        if last != self._stages.first_change and not self._stages[last].trains and self._runner.is_restorable:
             self.file(last).unlink(missing_ok=True)
 
     def restore(self, done: int) -> None:
         runner, file = self._runner, self.file(done)
         with runner.context.editing():
-            runner.load_state_dict(opened(file)["pruning"], done)
+            runner.restore(opened(file)["pruning"], done)
             load_weights(runner.model, file)
             runner.cover_later_targets()

@@ -27,7 +27,8 @@ class SharedWork:
 
     def __init__(self, folder: Path, fingerprints: list[str], result: RunResult) -> None:
         self._entries = [folder / f"{fingerprint}.json" for fingerprint in fingerprints]
-        self._result, self._own_notes = result, set(result.notes)  # those of the checks, which each run makes itself
+        self._result = result
+        self._notes_from = dict.fromkeys(result.notes, len(fingerprints))  # each run makes those of the checks itself
         if fingerprints:
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -42,18 +43,27 @@ class SharedWork:
         with FileLock(self._entries[done].with_suffix(".lock")) if self.shares(done) else nullcontext():
             yield
 
-    def take(self, done: int, file: Path | None = None) -> None:
-        """Take the figures so far into the result, and put the model at `file`."""
+    @contextmanager
+    def notes_of(self, done: int) -> Iterator[None]:
+        """The notes that are made meanwhile hold only from that stage on."""
+        before = set(self._result.notes)
+        yield
+        self._notes_from |= dict.fromkeys(self._result.notes.keys() - before, done)
+
+    def take(self, done: int) -> None:
+        """Take the figures so far into the result."""
         result, content = self._result, read_versioned_json(self._entries[done], _FORMAT_VERSION)
         result.metrics.update(content["metrics"])
         result.notes.update(content["notes"])
-        result.protocol.update(content["protocol"])
+        if content["precision"]:
+            result.protocol.get("calibration", {})["precision"] = content["precision"]
         vars(result).update({key: value for key, value in content["others"].items() if value is not None})
         for index, stage in enumerate(content["stages"]):
             if not result.stages[index].metrics and result.stages[index].parameters is None:
                 result.stages[index] = StageReport(**stage | {"reused": True, "seconds": 0.0})
-        if file:
-            link_or_copy(self._model(done), file)
+
+    def take_model(self, done: int, file: Path) -> None:
+        link_or_copy(self._model(done), file)
 
     def give(self, done: int, file: Path | None = None) -> None:
         if not self.shares(done) or self.has(done) or (file and not file.exists()):
@@ -63,8 +73,8 @@ class SharedWork:
             "format_version": _FORMAT_VERSION,
             "metrics": {name: figures for name, figures in result.metrics.items() if name in ("dense", "start")},
             "stages": [asdict(stage) for stage in result.stages[:done]],
-            "notes": {message: layers for message, layers in result.notes.items() if message not in self._own_notes},
-            "protocol": {key: value for key, value in result.protocol.items() if key == "calibration" and done},
+            "notes": {text: layers for text, layers in result.notes.items() if self._notes_from.get(text, 0) <= done},
+            "precision": result.protocol.get("calibration", {}).get("precision"),
             "others": {key: getattr(result, key) for key in _FROM_THE_STAGES if done},
         }
         if file:

@@ -1,6 +1,7 @@
 """The `stages` of a run's result."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
 from prunelab.pipeline.scores import Scores, note_if_worse
 from prunelab.pruning.report import StageReport
@@ -19,8 +20,10 @@ class StageResults:
 
     def __init__(self, result: RunResult, runner: Runner, scores: Scores) -> None:
         self._result, self._runner, self._stages, self._scores = result, runner, runner.stages, scores
-        for stage in runner.stages[len(result.stages) :]:
-            result.stages.append(StageReport(name=stage.name, title=stage.title, settings=settings_of(stage)))
+        recorded, result.stages = result.stages, []
+        for stage, entry in zip_longest(runner.stages, recorded[: len(runner.stages)]):
+            entry = entry if entry and entry.name == stage.name else StageReport(name=stage.name, title="")
+            result.stages.append(replace(entry, title=stage.title, settings=settings_of(stage)))
         result.start = result.start or size_of_model(runner.context)
 
     def enter(self, steps: int) -> None:
@@ -29,7 +32,8 @@ class StageResults:
         work = sum(seconds for name, seconds in self._result.seconds.items() if name not in _NOT_A_STAGES_OWN)
         others = sum(entry.seconds for entry in entries) - entries[index].seconds
         entries[index] = replace(self._runner.report(), seconds=max(0.0, work - others), steps=steps)
-        if self._runner.context.unchanged and (index or not self._scores.evaluation.kl_divergence):
+        has_new_teacher = index == self._stages.first_change and self._scores.evaluation.kl_divergence
+        if self._runner.context.unchanged and not has_new_teacher:
             entries[index].metrics = self.figures_before(index)
 
     def score(self) -> None:

@@ -6,12 +6,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from prunelab.callbacks.budget import BudgetCallback
 from prunelab.callbacks.checkpoint import RunCheckpoint
 from prunelab.callbacks.masks import masking_of
+from prunelab.callbacks.resume import ExactResumeCallback
 from prunelab.callbacks.run import RunCallback
 from prunelab.compat.lightning import (
     attach,
@@ -29,8 +31,9 @@ from prunelab.export.frozen_file import Frozen, frozen_of
 from prunelab.models.modes import method_replaced
 from prunelab.pipeline.saved_models import SavedModels
 from prunelab.runs.folder import RunFolder
-from prunelab.stages.runner import Runner
+from prunelab.stages.runner import Runner, can_be_restored
 from prunelab.stages.train import Train
+from prunelab.training.data_parallel import processes_of
 from prunelab.training.frozen import FrozenWeights
 from prunelab.training.module import PrunableModule
 
@@ -72,7 +75,8 @@ class Training:
         checkpoint = self.newest_checkpoint()
         if checkpoint is None or self.frozen():
             return None
-        return opened(checkpoint)["callbacks"][masking_of(self.trainer).state_key]
+        state = opened(checkpoint)["callbacks"][masking_of(self.trainer).state_key]
+        return state if can_be_restored(state) else None
 
     def fit(self, module: PrunableModule, saved: SavedModels, **hooks: Callable[[], Any]) -> None:
         """`hooks` are RunCallback's."""
@@ -84,6 +88,8 @@ class Training:
         if checkpoint:
             say(f"Resuming from {checkpoint}")
         vars(find_callback(self.trainer, RunCallback)).update(hooks, loggers=outer.loggers)
+        for resume in callbacks_of(self.trainer, ExactResumeCallback):
+            resume.seed = torch.initial_seed()  # each Train has its own, and DDP puts the run's back as it starts
         count_steps_from(self.trainer, steps_so_far(outer))
         resume_only_from(self.trainer, checkpoint)
 
@@ -102,6 +108,8 @@ class Training:
             raise KeyboardInterrupt from None
         count_steps_from(outer, steps_so_far(self.trainer))
         attach(outer, module, data)
+        for buffer in module.network.buffers():  # each process has its own last batch in its norms' statistics
+            processes_of(outer).copy_first(buffer)
 
     def _follow_frozen_weights(self, module: PrunableModule, saved: SavedModels) -> None:
         masking, frozen = masking_of(self.trainer), self.frozen()

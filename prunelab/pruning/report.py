@@ -48,7 +48,7 @@ class StageReport:
         """With nothing that comes from the data or the machine, and without the user's folders and secrets."""
         public = redacted(tree_map(_without_folders, self.settings))
         facts = {"name": self.name, "settings": public, "parameters": self.parameters, "sparsity": self.sparsity}
-        return facts | ({"steps": self.steps} if self.steps else {})
+        return {key: value for key, value in (facts | {"steps": self.steps or None}).items() if value is not None}
 
 
 def _without_folders(value: Any) -> Any:

@@ -32,7 +32,9 @@ def migrated_result(content: dict[str, Any]) -> dict[str, Any]:
     content = {"defaults_version": 1} | renamed_classes(content)
     if "stages" in content:
         return content
-    return content | {"stages": _stages_of(content) if content.get("status") == "complete" else []}
+    return content | {
+        "stages": _stages_of(content) if "pruned" in content.get("metrics", {}) or content.get("export") else []
+    }
 
 
 def _stages_of(result: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -50,7 +52,7 @@ def _stages_of(result: Mapping[str, Any]) -> list[dict[str, Any]]:
         stages[0]["metrics"] = metrics.get("shrunk", {})
         stages[-1]["metrics"] = metrics.get("pruned", {})
         stages[-1]["seconds"] = sum(seconds.get(key, 0) for key in ("calibrate", "prune", "learn"))
-    if result.get("steps"):
+    if result.get("steps") and result.get("export"):
         figures = {"metrics": metrics.get("final", {}), "steps": result["steps"], "seconds": seconds.get("finetune", 0)}
         stages.append({"name": "Train", "title": "Train", **figures})
     if stages and sparsity.get("unit") == "weights":

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -24,14 +25,23 @@ class Sections:
 
     Attributes:
         train: A Train with the `model` and `trainer` sections' values, where a Trainer is at hand.
-        can_calibrate: Whether there is data that a stage may run the network on without being told to.
+        has_data: Whether there is data that a stage may run the network on without being told to.
+        prefers_calibration: Whether that also makes the default method one that calibrates.
+        lineage: The stages that the model has been through already, as an export records them.
     """
 
     pruning: PruningOptions
     shrink: Shrinking | None = None
     train: "Stage | None" = None
     policies: Sequence[MaskPolicy] = ()
-    can_calibrate: bool = False
+    has_data: bool = False
+    prefers_calibration: bool = True
+    lineage: Sequence[dict[str, Any]] = ()
+
+    @property
+    def can_calibrate(self) -> bool:
+        """For choosing the default method."""
+        return self.has_data and self.prefers_calibration
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,9 @@ class Stage(ABC):
 
     def calibration(self, context: Context) -> list[Any]:
         """Read the batches that it will use. This comes before any scoring, which leaves them out."""
-        return context.batches if context.can_calibrate else []
+        with suppress(InputError):  # which the stage gets if it asks for them
+            return context.batches
+        return []
 
     def changes(self, context: Context) -> set[Tensor] | None:
         """The tensors that it may have written to, or None for any. The export checks that the others are intact."""

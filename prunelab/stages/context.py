@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from prunelab.core.errors import InputError
+from prunelab.models.batches import OwnBatch
 from prunelab.models.targets import Target
 from prunelab.pruning.session import PruningSession
 from prunelab.pruning.settings import PruneArguments, Settings
@@ -30,7 +31,7 @@ class Context(Workspace):
         plan: What the earlier stages leave.
         unchanged: A stage that finds nothing to do sets this, and the model isn't scored again.
         samples: The `pruning` section's number of calibration samples.
-        can_calibrate: Whether there is data that a stage may run the network on without being told to.
+        has_data: Whether there is data that a stage may run the network on without being told to.
         first_parameters: How many parameters the model has that `Shrink`'s shares are of. By default, this one.
         head_is_random: Whether the model starts with a head that has never been trained.
         stored_width: The bytes of a weight in the export, if not as many as in memory.
@@ -40,7 +41,7 @@ class Context(Workspace):
     """
 
     samples: int | None
-    can_calibrate: bool
+    has_data: bool
     first_parameters: int = 0
     head_is_random: bool = False
     stored_width: int | None = None
@@ -63,9 +64,10 @@ class Context(Workspace):
     @property
     def batches(self) -> list[Any]:
         """The calibration batches, on the CPU."""
-        if not self.can_calibrate:
-            raise InputError("The stage needs calibration data. Name some in data.calibration, or pass it to prune().")
-        return self.data.batches(self.samples)
+        if not self.has_data:
+            raise InputError("It needs calibration data. Name some in data.calibration, or pass it to prune().")
+        batches = self.calibration(self.samples, "It")
+        return [batch.content if isinstance(batch, OwnBatch) else batch for batch in batches]
 
     def calibration(self, samples: int | None, user: str) -> list[Any]:
         """Batches that a stage can't do without. `user` names it, for the message."""

@@ -1,8 +1,9 @@
 """What each stage left, and the record of it that follows a model into its exports."""
 
 import json
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -54,9 +55,19 @@ def remember(network: nn.Module, reports: list[StageReport], starting_parameters
     history["lineage"] += [report.for_export() for report in reports]
 
 
-def first_parameters(network: nn.Module) -> int:
-    """How many the first dense model had, if this one has been through stages here or comes from an export."""
-    name = getattr(network, "name_or_path", None)
-    manifest = Path(name, "prunelab.json") if name else None
-    origin = json.loads(manifest.read_bytes()).get("origin") if manifest and manifest.is_file() else None
-    return (origin or {}).get("parameters") or vars(network).get(HISTORY, {}).get("parameters", 0)
+class Ancestry(NamedTuple):
+    """The first dense model's number of parameters, or 0 if that is this one, and the stages since."""
+
+    parameters: int
+    lineage: list[dict[str, Any]]
+
+
+def ancestry(network: nn.Module) -> Ancestry:
+    """From the export that a network was loaded from, and the stages that it has been through in this process."""
+    file, history = (
+        Path(getattr(network, "name_or_path", None) or os.devnull, "prunelab.json"),
+        vars(network).get(HISTORY, {}),
+    )
+    manifest = json.loads(file.read_bytes()) if file.is_file() else {}
+    parameters = (manifest.get("origin") or {}).get("parameters") or history.get("parameters") or 0
+    return Ancestry(parameters, manifest.get("lineage", []) + history.get("lineage", []))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import torch
 from torch import Tensor, nn
 
+from prunelab.core.errors import InputError
 from prunelab.core.notes import kept_in, note
 from prunelab.models.batches import plain
 from prunelab.models.modes import device_of, outside_inference_mode
@@ -23,7 +24,7 @@ from prunelab.pruning.settings import PruningOptions
 from prunelab.pruning.shrinking.goal import Shrinking
 from prunelab.stages.base import Sections, Stage
 from prunelab.stages.context import Context
-from prunelab.stages.lineage import first_parameters, remember
+from prunelab.stages.lineage import ancestry, remember
 from prunelab.stages.runner import Runner
 from prunelab.stages.stage_list import StageList
 
@@ -77,8 +78,10 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
 
         return summed_loss(options.task or infer_task(network, None, batch), network, batch)
 
-    can_calibrate = options.calibration is not None
-    stages = StageList(Sections(options, options.shrink, can_calibrate=can_calibrate), options.stages)
+    if isinstance(options.method, list | tuple):
+        raise InputError("The method is a list. For a list of stages, write stages=[...].")
+    has_data, earlier = options.calibration is not None, ancestry(network)
+    stages = StageList(Sections(options, options.shrink, has_data=has_data, lineage=earlier.lineage), options.stages)
     with outside_inference_mode(network):
         context = Context(
             store=WeightStore(network, torch.device(options.device or device_of(network))),
@@ -87,8 +90,8 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
             loss=loss,
             usual=selection_of(options.include, options.exclude),
             samples=options.calibration_samples,
-            can_calibrate=can_calibrate,
-            first_parameters=first_parameters(network) if stages.is_explicit else 0,
+            has_data=has_data,
+            first_parameters=earlier.parameters if stages.is_explicit else 0,
         )
         runner = Runner(stages, context)
         runner.check()

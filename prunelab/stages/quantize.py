@@ -59,7 +59,7 @@ class Quantize(Stage):
         if filled.format is None:
             raise InputError("Its format is missing. Give int8 or int4.")
         check_choice("format", filled.format, Quantization)
-        filled.calibrate = sections.can_calibrate if self.calibrate is None else self.calibrate
+        filled.calibrate = sections.has_data if self.calibrate is None else self.calibrate
         arguments = PruneArguments(
             method=SparseGPT() if filled.calibrate else Magnitude(),  # whose statistics rounding needs too
             include=filled.include,
@@ -72,6 +72,10 @@ class Quantize(Stage):
         return filled
 
     def plan(self, plan: Plan) -> Plan:
+        for earlier in plan.earlier:
+            is_alike = isinstance(earlier, Quantize) and earlier.settings.selection == self.settings.selection
+            if is_alike and cast(Quantize, earlier).format in ("int4", self.format):
+                raise InputError("An earlier Quantize has rounded those weights as far already. Leave one out.")
         return replace(plan, quantized=self.format)
 
     def calibration(self, context: Context) -> list[Any]:

@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,7 @@ from torch import Tensor
 
 from prunelab.core.errors import InputError, check_unchanged
 from prunelab.core.files import check_version
-from prunelab.core.grids import GRIDS, GROUP
 from prunelab.core.notes import kept_in
-from prunelab.core.precision import is_finite
 from prunelab.models.last_layer import find_last_layer
 from prunelab.models.scope import Scope
 from prunelab.models.weights import check_present
@@ -23,6 +21,7 @@ from prunelab.pruning.report import StageReport
 from prunelab.runs.migrations import migrated_state
 from prunelab.stages.base import Stage
 from prunelab.stages.context import Context
+from prunelab.stages.guard import checked_record, following, guarded, shapes_of
 from prunelab.stages.lineage import report_on
 from prunelab.stages.stage_list import StageList
 
@@ -36,12 +35,13 @@ class Runner:
         done: How many stages have run, or been restored.
         journals: The folder in which each stage keeps its finished parts, if there is one.
         seconds: What each stage has taken in this process.
+        is_restorable: False once a stage with no `restore` has changed the model's shapes. It is then run again.
         calibrates: Whether any stage runs the model on data, once they are checked.
     """
 
     def __init__(self, stages: StageList, context: Context) -> None:
         self.stages, self.context, self.model = stages, context, context.network
-        self.done, self.calibrates = 0, False
+        self.done, self.calibrates, self.is_restorable = 0, False, True
         self.journals: Path | None = None
         self.seconds = [0.0] * len(stages)
         self._records: dict[str, Any] = {}
@@ -86,13 +86,9 @@ class Runner:
     def run_next(self) -> None:
         index, context = self.done, self.context
         stage, context.unchanged = self.stages[index], False
-        with self._timed(index), ExitStack() as around:
-            around.enter_context(self._own_random_numbers(index))
-            if not stage.trains:
-                around.enter_context(context.working())
-            if not stage.keeps_masks:
-                around.enter_context(self._guarded(stage))
-            self._records[self.stages.labels[index]] = stage.run(self.model, context)
+        with self._timed(index), self._own_random_numbers(index), nullcontext() if stage.trains else context.working():
+            record = stage.run(self.model, context) if stage.keeps_masks else self._run_guarded(stage)
+        self._records[self.stages.labels[index]] = record
         self.done += 1
 
     def report(self) -> StageReport:
@@ -112,27 +108,29 @@ class Runner:
             "format_version": STATE_VERSION,
             "settings": self.stages.defining(),
             "records": dict(self._records),
+            "is_restorable": self.is_restorable,
             "masks": self.context.masks.pack(),
             "session": self.context.session.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], done: int) -> None:
-        """Go on after that many stages. The model gets its shapes and masks here, and its weights from the caller."""
-        check_version(state["format_version"], STATE_VERSION, "The checkpoint")
-        state = migrated_state(state, self.stages.labels, self.stages.sections.pruning.method is None)
-        now = self.stages.defining()
-        if ("stages" in now) != ("stages" in state["settings"]):
+        """`restore`, from a checkpoint that must have been made with the same settings."""
+        now, saved = self.stages.defining(), self._migrated(state)["settings"]
+        if ("stages" in now) != ("stages" in saved):
             raise InputError("Only one of the checkpoint and this fit has `stages`. Resume with the same.")
-        check_unchanged("pruning", now, state["settings"])
-        context = self.context
+        check_unchanged("pruning", now, saved)
+        self.restore(state, done)
+
+    def restore(self, state: dict[str, Any], done: int) -> None:
+        """Go on after that many stages. The model gets its shapes and masks here, and its weights from the caller."""
+        state, context = self._migrated(state), self.context
+        if done > self.done and not can_be_restored(state):
+            raise InputError("A stage changed the model's shapes, and has no `restore`. Give it one, and start anew.")
         for index in range(self.done, done):
-            label = self.stages.labels[index]
+            stage, label = self.stages[index], self.stages.labels[index]
             self._records[label] = state["records"].get(label)
-            with self._at(index), ExitStack() as around:
-                if not self.stages[index].keeps_masks:
-                    around.enter_context(context.reshaping())
-                around.enter_context(torch.no_grad())
-                self.stages[index].restore(self.model, context, self._records[label])
+            with self._at(index), torch.no_grad(), nullcontext() if stage.keeps_masks else following(context):
+                stage.restore(self.model, context, self._records[label])
         self.done = max(self.done, done)
         context.session.load_state_dict(state["session"])
         if state["masks"] is not None:
@@ -143,6 +141,18 @@ class Runner:
     def cover_later_targets(self) -> None:
         """Once saved weights are in place. The run that saved them may have had other stages to come."""
         self.context.masks.extend(self.context.scopes.union(self.context.masked).targets)
+
+    def _migrated(self, state: dict[str, Any]) -> dict[str, Any]:
+        check_version(state["format_version"], STATE_VERSION, "The checkpoint")
+        return migrated_state(state, self.stages.labels, self.stages.sections.pruning.method is None)
+
+    def _run_guarded(self, stage: Stage) -> Any:
+        shapes = shapes_of(self.model)
+        with guarded(self.context):
+            record = checked_record(stage.run(self.model, self.context), self.model)
+        if shapes_of(self.model) != shapes and type(stage).restore is Stage.restore:
+            self.is_restorable = False
+        return record
 
     def _narrow_scopes(self) -> None:
         masked = set(self.context.masks)
@@ -177,25 +187,6 @@ class Runner:
                 torch.default_generator.manual_seed(zlib.crc32(f"{torch.initial_seed()} {repeats}".encode()))
             yield
 
-    @contextmanager
-    def _guarded(self, stage: Stage) -> Iterator[None]:
-        """Hold a stage of the user's to what the earlier ones have made."""
-        context = self.context
-        masks = {(target.module, target.attribute): mask for target, mask in context.masks.items()}
-        held = {path: context.masks[path] for path in context.masks}
-        with context.reshaping():
-            yield
-            present = set(self.model.modules())
-            for target, _ in context.masks.items():
-                mask = masks[target.module, target.attribute]
-                if target.module in present and mask.shape == target.weight.shape:
-                    target.apply_mask(mask)
-        broken = [name for name, weight in self.model.named_parameters() if not is_finite(weight)]
-        if broken:
-            raise FloatingPointError(f"{stage.name} left NaN or infinity in {broken[0]}.")
-        for selection, name in context.quantized.items():
-            for target in context.scopes[selection].targets:
-                if target.shape[1] % GROUP == 0 and not GRIDS[name].holds(target.matrix()):
-                    raise InputError(f"It moved {target.name} off its {name} grid. Quantise afterwards.")
-                if target.path in held:
-                    context.masks[target.path].copy_(held[target.path])  # the zeros of rounding aren't pruning
+
+def can_be_restored(state: dict[str, Any]) -> bool:
+    return state.get("is_restorable", True)

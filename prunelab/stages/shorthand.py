@@ -41,7 +41,7 @@ def stages_of(sections: Sections, trains: bool) -> list[Stage]:
         stages.append(Learn())
     if pruning.quantize:
         calibrates = settings.calibrates or goal is not None or bool(pruning.learn)
-        stages.append(Quantize(calibrate=calibrates or (not rounds_first and sections.can_calibrate)))
+        stages.append(Quantize(calibrate=calibrates or (not rounds_first and sections.has_data)))
     if train:
         is_before_rounding = pruning.quantize and not (rounds_first and not sections.policies)
         stages.insert(len(stages) - 1 if is_before_rounding else len(stages), type(train)())

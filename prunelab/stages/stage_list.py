@@ -9,6 +9,7 @@ from typing import Any
 
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
+from prunelab.pruning.patterns.shapes import NOfM, Pattern, Tiles, parse_pattern
 from prunelab.pruning.policies.base import MaskPolicy
 from prunelab.stages.base import Plan, Sections, Stage
 from prunelab.stages.description import arguments_of, as_text, sections_as_text
@@ -44,13 +45,29 @@ class StageList(list[Stage]):
 
         self.plans: list[Plan] = []
         self.labels: list[str] = []
-        plan, seen = Plan(), Counter[str]()
+        plan, seen = self._first_plan(), Counter[str]()
         for index, stage in enumerate(self):
             self.plans.append(replace(plan, earlier=self[:index], later=self[index + 1 :]))
             with self.naming(index):
-                plan = stage.plan(self.plans[-1])
+                plan = stage.plan(self.plans[-1]) or self.plans[-1]
             seen[stage.name] += 1
             self.labels.append(stage.name.lower() + (f"_{seen[stage.name]}" if seen[stage.name] > 1 else ""))
+
+    def _first_plan(self) -> Plan:
+        """What earlier runs have made of the model holds for this one's stages too."""
+        lineage = self.sections.lineage
+        prunings = [stage["settings"] for stage in lineage if stage["name"] == "Prune"]
+        patterns = [parse_pattern(settings["pattern"]) for settings in prunings if "pattern" in settings]
+        grouped: list[Pattern] = [pattern for pattern in patterns if isinstance(pattern, NOfM | Tiles)]
+        last = lineage[-1]["settings"] if lineage and lineage[-1]["name"] in ("Prune", "Quantize") else {}
+        quantized = last.get("format") or last.get("quantize")
+        if any(isinstance(stage, Quantize) for stage in self):
+            quantized = None
+        if quantized and not self.is_explicit and any(not getattr(stage, "is_idle", False) for stage in self):
+            note(
+                f"The model's weights are on an {quantized} grid, and may leave it. pruning.quantize rounds them again"
+            )
+        return Plan(patterns=grouped, quantized=quantized if self.is_explicit else None)
 
     @property
     def first_change(self) -> int:
@@ -106,8 +123,13 @@ def _checked(given: Sequence[Stage], sections: Sections) -> list[Stage]:
     if not given:
         raise InputError("stages is empty. Leave it out, or name a stage such as Prune.")
     pruning = sections.pruning
-    asked = {Shrink: sections.shrink, Learn: pruning.learn, Quantize: pruning.quantize}
-    for (kind, value), key in zip(asked.items(), ("shrink", "pruning.learn", "pruning.quantize"), strict=True):
+    asked = [
+        (Shrink, "shrink", sections.shrink),
+        (Prune, "pruning.sparsity", pruning.sparsity),
+        (Learn, "pruning.learn", pruning.learn),
+        (Quantize, "pruning.quantize", pruning.quantize),
+    ]
+    for kind, key, value in asked:
         if value and not any(isinstance(stage, kind) for stage in given):
             note(f"{key} has no effect, as `stages` has no {kind.__name__}")
     return list(given)

@@ -29,7 +29,7 @@ def models_of(result: RunResult) -> list[StageReport]:
 def stage_table(result: RunResult) -> list[list[str]]:
     """With the titles first. What wasn't measured is blank."""
     metric = main_metric(result)
-    rows = [["Stage", *([metric_title(metric)] if metric else []), "Parameters", "Sparsity", "Packed size", "Time"]]
+    rows = [["Stage", *([metric_title(metric)] if metric else []), "Parameters", "Pruned", "Packed size", "Time"]]
     for place, model in enumerate(models_of(result)):
         digits = 2 if metric and metric.endswith("perplexity") else 4
         quality = [figure_text(model.metrics, metric, digits) if metric in model.metrics else ""] if metric else []

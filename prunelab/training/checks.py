@@ -82,16 +82,12 @@ def _has_public_data(data: Any) -> bool:
     return contents.calibrates_apart() if contents else hasattr(data, "calibration_dataloader")
 
 
-def can_calibrate(data: Any, module: Any, privacy: Privacy | None) -> bool:
+def has_calibration_data(data: Any, privacy: Privacy | None) -> bool:
     """Whether there is data that pruning may run the network on without being told to."""
     if privacy is not None:
         return _has_public_data(data)
     contents = contents_of(data)
-    if contents:
-        return contents.names["train"] is not None or contents.names["calibration"] is not None
-    # The batches of another LightningModule may be anything, unless it offers some for this.
-    is_prunable = module is None or hasattr(module, "task_for")
-    return is_prunable or any(hasattr(owner, "calibration_dataloader") for owner in (data, module))
+    return contents is None or contents.names["train"] is not None or contents.names["calibration"] is not None
 
 
 def planned_steps(trainer: Any) -> int | None:

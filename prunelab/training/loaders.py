@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset
 
-from prunelab.compat.lightning import datamodule_of, loader_of
+from prunelab.compat.lightning import datamodule_of, loader_of, training_batches
 from prunelab.compat.overrides import overridden
 from prunelab.data.contents import spread_sample
 from prunelab.models.batches import moved
@@ -42,7 +42,7 @@ def calibration_loader(trainer: Trainer, samples: int) -> Iterable[Any] | None:
     data, module = datamodule_of(trainer), trainer.lightning_module
     hook = getattr(data, "calibration_dataloader", None) or getattr(module, "calibration_dataloader", None)
     if hook is None:
-        loader = loader_of(trainer)
+        loader = training_batches(trainer)
     elif inspect.signature(hook).parameters:
         loader = hook(samples)
     else:

@@ -61,6 +61,10 @@ def _way_to_run(module: LightningModule, batch: Any) -> Any:
                 raise
             obstacle = f"its training_step fails on the batch ({first_line(error).rstrip('.')})"
     inner = [name for name, child in module.named_children() if next(child.parameters(), None) is not None]
+    if not tensors_in(batch):
+        raise InputError(
+            f"Calibration runs the model, and {obstacle}. Give it batches of tensors in calibration_dataloader."
+        )
     if not is_overridden("forward", module) and len(inner) != 1:
         raise InputError(
             f"Calibration runs the model, and {obstacle}. Give {type(module).__name__} a `forward` method."
@@ -95,7 +99,7 @@ def _loss(module: Any, batch: Any) -> Tensor:
         is_users_container = isinstance(value, list | dict | set) and name not in _TORCHS_OWN
         vars(stand_in)[name] = copy(value) if is_users_container else value
     vars(stand_in)["log"] = _ignore
-    metrics = dict.fromkeys((part for part in module.modules() if isinstance(part, Metric)), _ignore)
+    metrics: dict[nn.Module, Any] = {part: _ignore for part in module.modules() if isinstance(part, Metric)}
     arguments = (batch if tensors_in(batch) else move_data_to_device(batch, device_of(module)), 0)
     with method_replaced("forward", metrics), method_replaced("update", metrics):
         output = stand_in.training_step(*arguments[: len(inspect.signature(module.training_step).parameters)])

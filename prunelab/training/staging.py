@@ -44,7 +44,7 @@ def checked_runner(trainer: Trainer, stages: StageList, **more: Any) -> Runner:
         processes=processes_of(trainer),
         show_progress=shows_progress(trainer),
         samples=pruning.calibration_samples,
-        can_calibrate=stages.sections.can_calibrate,
+        has_data=stages.sections.has_data,
         **more,
     )
     runner = Runner(stages, context)

@@ -79,7 +79,7 @@ DEEP_BY_ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n i
         ("model: !!python/object/apply:os.mkdir [made]", "constructor"),
         ("model: {network: a}\npruning: {sparsity: '0,5'}", "must be a number"),
         ("pruning:\n  include: *.q_proj", "Put quotes around"),
-        ("model: {finetune: {class_path: LoRA, rank: 4}}", r"under model\.finetune\.init_args"),
+        ("model: {finetune: {class_path: LoRA, rank: 4}}", r"model\.finetune has rank beside .* under init_args"),
     ],
     ids=range(12),
 )

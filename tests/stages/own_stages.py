@@ -2,6 +2,7 @@
 
 import os
 import signal
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,24 @@ class Threshold(Stage):
         for target in context.targets:
             weight = target.matrix()
             target.assign(weight * (weight.abs() >= self.least))
+
+
+class DropBlock(Stage):
+    """It has no `restore`."""
+
+    def run(self, model, context):
+        del model.model.layers[-1]
+        model.config.num_hidden_layers -= 1
+
+
+class Careless(Stage):
+    def __init__(self, fault: str):
+        self.fault = fault
+
+    def run(self, model, context):
+        if self.fault == "config":
+            del model.model.layers[-1]
+        return {"copy": deepcopy(model), "record": {"path": Path()}}.get(self.fault)
 
 
 class Watch(Stage):

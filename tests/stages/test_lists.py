@@ -201,3 +201,29 @@ def test_the_report_leaves_out_what_has_nothing_to_show(staged):
     page = Path("out/report.html").read_text()
     assert "Masks" not in page
     assert "Sparsity by layer" not in page
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [("config", "doesn't describe them"), ("copy", "in place"), ("record", "plain values")]
+)
+def test_a_users_stage_that_would_spoil_the_run_is_named_at_once(staged, fault, said):
+    run = staged([(f"{OWN}.Careless", {"fault": fault}), "Prune"], expect=2)
+    assert "stages.0, Careless" in run.err
+    assert said in run.err
+
+
+@pytest.mark.slow
+def test_a_run_respects_the_stages_of_the_runs_before_it(staged, fit):
+    staged([TWO_OF_FOUR, INT4], name="first")
+    again = "--model.network=first"
+    assert "break up its 2:4" in staged([("Shrink", {"parameters": 0.8}), INT4], again, expect=2).err
+    assert "break up its 2:4" in fit(again, "--pruning.pattern=neurons", expect=2).err
+    assert "off their int4 grid" in staged(["Train"], again, expect=2).err
+    assert names(staged(["Train", INT4], again).result["earlier_stages"]) == ["Prune", "Quantize"]
+
+
+def test_a_users_zeros_count_after_shrinking(staged, llama):
+    run = staged([("Shrink", {"parameters": 0.8} | NEURONS), f"{OWN}.Threshold"])
+    left = sum(int(weight.count_nonzero()) for weight in run.weights.values())
+    dense = AutoModelForCausalLM.from_pretrained(llama).num_parameters()
+    assert run.result["sparsity"]["model"] == pytest.approx(1 - left / dense)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
@@ -197,3 +198,37 @@ def test_a_users_module_is_calibrated_through_its_own_step_which_keeps_no_trace(
     quiet_trainer(PruningCallback(method, 0.5), max_steps=0).fit(module, loader)
     torch.testing.assert_close(list(module.parameters()), list(expected.parameters()))
     assert (module.seen, module.count, module.mean_loss.update_count) == ([], 0, 0)
+
+
+def test_calibration_leaves_a_generators_batches_for_the_fit():
+    trainer = quiet_trainer(PruningCallback(Wanda(), 0.5), max_epochs=1)
+    trainer.fit(Unusual(tuple), (batch for batch in labelled_loader()))
+    assert trainer.global_step == 8
+
+
+def test_several_loaders_are_combined_as_in_training_and_a_stage_gets_their_batches():
+    class Look(prunelab.Stage):
+        def run(self, model, context):
+            seen.extend(context.batches)
+
+    seen, module = [], Unusual(lambda batch: batch["second"])
+    callback = PruningCallback(stages=[Look(), Prune(Wanda(), 0.5)])
+    quiet_trainer(callback, max_steps=1).fit(module, {"first": labelled_loader(), "second": labelled_loader()})
+    assert [list(batch) for batch in seen] == [["first", "second"]] * 8
+    assert callback.report.sparsity == 0.5
+
+
+def test_a_resumed_fit_reports_the_stages_before_it(tmp_path):
+    def fit(steps, **options):
+        callback = PruningCallback(stages=[Prune(sparsity=0.5), Train(), Prune(sparsity=0.75)])
+        trainer = quiet_trainer(
+            callback, ModelCheckpoint(tmp_path, every_n_train_steps=2), max_steps=steps, enable_checkpointing=True
+        )
+        trainer.fit(PrunableModule(mlp()), labelled_loader(), **options)
+        return [(stage.name, stage.sparsity) for stage in callback.report.stages]
+
+    assert (
+        fit(2)
+        == fit(4, ckpt_path=tmp_path / "epoch=0-step=2.ckpt")
+        == [("Prune", 0.5), ("Train", 0.5), ("Prune", 0.75)]
+    )

@@ -29,6 +29,7 @@ EVERYTHING = [
     INT4,
 ]
 EACH_STEP = ["--checkpoint.every_n_train_steps=1", "--trainer.callbacks+=tests.runs.faults.Stop"]
+FIT = ["prunelab", "fit", "--config=run.yaml", "${args}"]
 
 
 def figures(run):
@@ -139,7 +140,7 @@ def test_a_sweep_over_the_last_stage_pays_for_the_others_once(config, command, l
     monkeypatch.setenv("PYTHONPATH", str(repository))
     settings = yaml.safe_load(config.read_text()) | {"stages": [f"{OWN}.Watch", "Train", "Prune"]}
     config.write_text(yaml.safe_dump(settings))
-    sweep = {"method": "grid", "metric": {"name": "validation/loss"}, "command": ["--config=run.yaml", "${args}"]}
+    sweep = {"method": "grid", "metric": {"name": "validation/loss"}, "command": FIT}
     Path("sweep.yaml").write_text(
         yaml.safe_dump(sweep | {"parameters": {"stages.2.sparsity": {"values": [0.25, 0.75]}}})
     )
@@ -148,3 +149,39 @@ def test_a_sweep_over_the_last_stage_pays_for_the_others_once(config, command, l
     results = [json.loads(file.read_text()) for file in sorted(Path("out").glob("*/result.json"))]
     assert sorted(result["sparsity"]["achieved"] for result in results) == [0.25, 0.75]
     assert len(Path("watched.txt").read_text().split()) == 1
+
+
+def test_a_stage_that_changes_shapes_and_has_no_restore_is_run_again(staged, monkeypatch):
+    stages = ["Prune", f"{OWN}.DropBlock", "Train"]
+    straight = staged(stages, *EACH_STEP, name="straight")
+    monkeypatch.setenv("STOP_AT", "0.2")
+    staged(stages, *EACH_STEP, expect=1)
+    monkeypatch.delenv("STOP_AT")
+    resumed = staged(stages, *EACH_STEP)
+    assert "step=2.ckpt" in resumed.err
+    assert same_weights(resumed.weights, straight.weights)
+
+
+@pytest.mark.slow
+def test_a_private_run_takes_no_model_that_was_calibrated_on_its_data(staged, monkeypatch):
+    monkeypatch.setenv("PRUNELAB_SHARED", "shared")
+    public = staged(["Prune", "Train"], "--pruning.method=null", name="public")
+    private = staged(["Prune", "Train"], "--pruning.method=null", "--model.privacy.noise_multiplier=1")
+    assert public.result["stages"][0]["settings"]["method"].startswith("SparseGPT")
+    assert (private.result["stages"][0]["settings"]["method"], private.result["stages"][0]["reused"]) == (
+        "Magnitude",
+        False,
+    )
+
+
+@pytest.mark.slow
+def test_a_reused_stage_brings_nothing_of_the_later_ones(staged, monkeypatch):
+    alone = staged([TWO_OF_FOUR], name="alone").result
+    monkeypatch.setenv("PRUNELAB_SHARED", "shared")
+    staged(
+        [TWO_OF_FOUR, ("Learn", {"tokens": 2000}), ("Quantize", {"format": "int8", "calibration_samples": 30})],
+        name="long",
+    )
+    result = staged([TWO_OF_FOUR]).result
+    assert result["stages"][0]["reused"]
+    assert (result["notes"], result["protocol"]["calibration"]) == (alone["notes"], alone["protocol"]["calibration"])

@@ -146,3 +146,12 @@ def test_processes_are_weighed_by_the_rows_of_a_users_own_task(fit, start, flags
     one = fit(*own, "--data.batch_size=6")
     two = finished(start(*own, "--data.batch_size=3", "--trainer.devices=2"))
     torch.testing.assert_close(two.weights, one.weights)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_trainings_with_stages_between_agree_with_one_process(fit, start, flags, strategy):
+    stages = ["--stages=[Train, Shrink, Prune, Train]", "--shrink.parameters=0.9", "--shrink.units=[neurons]"]
+    flags = [*flags, *stages, "--trainer.max_steps=3"]
+    process = start(*flags, *TWO, "--trainer.devices=2", f"--trainer.strategy={strategy}")
+    one = fit(*flags, "--data.batch_size=6")
+    assert_agree(finished(process), one)
