@@ -14,6 +14,7 @@ from prunelab.evaluation.scoring import score
 from prunelab.models.store import WeightStore
 
 DISTILGPT2, SMOLLM2, GPT2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-70m"
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:

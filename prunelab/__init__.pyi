@@ -71,6 +71,7 @@ from .stages.memory import Memory as Memory
 from .stages.one_shot import prune as prune
 from .stages.prune import Prune as Prune
 from .stages.quantize import Quantize as Quantize
+from .stages.rotate import Rotate as Rotate
 from .stages.shrink import Shrink as Shrink
 from .stages.train import Train as Train
 from .training.module import PrunableModule as PrunableModule

@@ -112,7 +112,7 @@ def test_each_fine_tuning_example_runs(fit, model_folder, path):
 def test_a_class_gets_its_own_defaults_not_those_of_the_class_it_replaces(repository):
     files = [f"--config={repository / 'configs' / name}.yaml" for name in ("quickstart", "best")]
     settings = PrunelabCLI("fit", "", [*files, "--model.optimizer=SGD"]).settings
-    assert settings["pruning"]["method"]["init_args"]["damping"] == 0.1  # SparseGPT's is 0.01
+    assert settings["pruning"]["method"]["init_args"]["damping"] is None  # SparseGPT's is 0.01
     assert settings["model"]["optimizer"]["init_args"]["weight_decay"] == 0  # AdamW's is 0.01
     data = PrunelabCLI("fit", "", ["--model.network=any", "--data=TextClassificationData"]).settings["data"]
     assert (data["init_args"]["batch_size"], data["init_args"]["text_column"]) == (32, None)

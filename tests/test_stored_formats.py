@@ -15,6 +15,8 @@ from prunelab.export.to_onnx import open_onnx
 from tests.study.test_trials import played, trials_of
 from tests.support import same_weights, snapshot, sparsity_of, zeros
 
+ADMM_ONCE = ["--pruning.method=ADMM", "--pruning.calibration_precision=fp32", "--trainer.max_steps=0"]
+
 
 @pytest.fixture
 def version_1(tmp_path, repository, monkeypatch):
@@ -24,6 +26,7 @@ def version_1(tmp_path, repository, monkeypatch):
 
 @pytest.fixture
 def version_2(tmp_path, repository, monkeypatch):
+    monkeypatch.setattr("prunelab.core.precision.has_fast_bf16", lambda device: False)  # as where they were made
     shutil.copytree(repository / "tests/stored/version_2", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
 
@@ -114,6 +117,9 @@ def test_a_sweep_of_version_1_runs_only_the_trial_that_is_left(command):
         ("killed-bert", "killed-bert", ["--config=bert.yaml", "--output_dir=killed-bert"]),
         ("killed-bert", "killed-bert", ["--config=killed-bert/config.yaml"]),
         ("killed-pruning", "killed-pruning", ["--config=killed-pruning/config.yaml"]),
+        # With a damping that didn't follow the number of tokens.
+        ("killed-admm", "killed-admm", ["--config=llama.yaml", *ADMM_ONCE, "--output_dir=killed-admm"]),
+        ("killed-admm", "killed-admm", ["--config=killed-admm/config.yaml"]),
     ],
 )
 def test_a_killed_run_of_version_2_ends_where_that_version_did(name, folder, flags, command):

@@ -51,12 +51,13 @@ pruning:
                                 to shrink the model: neurons, heads, layers or channels
   --pruning.allocation CLASS    Uniform (default), Global, ERK, OWL, Sensitivity or PerLayer
   --pruning.quantize GRID       int8 or int4, solved together with the mask
+  --pruning.rotate WHEN         true or auto, to first change the axes to ones where pruning does less harm
   --shrink.parameters SHARE     remove whole units until only that share is left; or --shrink.latency
   --pruning.exclude PATTERNS    layers to leave dense, such as "*.down_proj"
   --pruning.calibration_samples N    windows or examples to calibrate on (128)
   --schedule.end_step N         prune gradually, until this step of training
 
-  --stages LIST                 Shrink, Prune, Learn, Train and Quantize in any order, in place of the fixed one
+  --stages LIST                 Shrink, Rotate, Prune, Learn, Train and Quantize in any order
   --stages.N.KEY VALUE          an argument of the stage at N, counting from 0
 
 training:

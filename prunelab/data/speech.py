@@ -107,7 +107,9 @@ class _Recordings(Rows):
         self.tokenizer = tokenizer
 
     def _waveform(self, example: tuple[Any, Any]) -> np.ndarray:
-        soundfile, signal = (required(module, "SpeechData", "speech") for module in ("soundfile", "scipy.signal"))
+        from scipy import signal
+
+        soundfile = required("soundfile", "SpeechData", "speech")
         try:
             samples, rate = soundfile.read(io.BytesIO(self.fingerprint(example)), dtype="float32", always_2d=True)
         except soundfile.LibsndfileError as error:

@@ -21,6 +21,7 @@ from prunelab.core.errors import ExportError, InputError
 from prunelab.core.paging import VALUES_AT_ONCE, mapped_tensors
 from prunelab.export.packed import PACKED_WEIGHTS, read_stored
 from prunelab.finetune.extension import base_of
+from prunelab.models.blocks import is_rotated
 from prunelab.models.pretrained import read_config, weight_files
 from prunelab.models.targets import bits_of
 from prunelab.runtime.packed_tensor import PackedTensor
@@ -82,8 +83,8 @@ class Source:
 
     @property
     def keeps_unused(self) -> bool:
-        """They fit only the class and the shapes that they were saved with."""
-        return self._as_stored is not None and not self.is_reshaped
+        """They fit only the class, the shapes and the axes that they were saved with."""
+        return self._as_stored is not None and not self.is_reshaped and not is_rotated(self.model)
 
     @cached_property
     def unused(self) -> list[str]:

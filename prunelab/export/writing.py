@@ -80,7 +80,7 @@ def write_export(
         source.drop_draft_layers()
         unfit = [key for key in source.unused if key.endswith("weight")]
         if unfit:
-            note("Weights that transformers doesn't use were left out, as they don't fit the smaller model", *unfit)
+            note("Weights that transformers doesn't use were left out, as they don't fit the new model", *unfit)
     with replacing(folder) as partial:
         partial.mkdir()
         with _stored_as(dtypes, store), spilling(store.on_disk):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError, check_at_least, check_positive
 from prunelab.evaluation.task import Task
 from prunelab.models.batches import first_tensor, real_tokens
-from prunelab.models.blocks import TEACHER_INDEX, find_blocks, find_stacks
+from prunelab.models.blocks import TEACHER_INDEX, find_blocks, find_stacks, unrotated
 from prunelab.models.divergence import as_rows, kl_divergence, relative_error
 
 
@@ -67,7 +67,7 @@ class Distillation:
         outputs: dict[int, Tensor] = {}
 
         def keep(block: nn.Module, args: Any, output: Any) -> None:
-            outputs[vars(block).get(TEACHER_INDEX, blocks.index(block))] = first_tensor(output)
+            outputs[vars(block).get(TEACHER_INDEX, blocks.index(block))] = unrotated(block, first_tensor(output))
 
         with ExitStack() as hooks:
             for block in blocks:

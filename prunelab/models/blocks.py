@@ -1,10 +1,11 @@
 """Find a network's stacks of blocks, without knowing the architecture."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from prunelab.models.targets import is_matrix_layer
 
 TEACHER_INDEX = "_teacher_index"  # on each block, the place of its twin in the dense copy, whatever shrinking follows
+_ROTATION = "_stream_rotation"  # on each block, the Q that has turned its outputs h into hQ
 
 
 def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
@@ -24,3 +25,21 @@ def _holds_layers(block: nn.Module) -> bool:
 
 def find_blocks(network: nn.Module) -> list[nn.Module]:
     return [block for stack in find_stacks(network) for block in stack]
+
+
+def remember_rotation(network: nn.Module, rotation: Tensor) -> None:
+    blocks = find_blocks(network)
+    earlier = vars(blocks[0]).get(_ROTATION)
+    total = earlier @ rotation if earlier is not None and earlier.shape == rotation.shape else rotation
+    for block in blocks:
+        vars(block)[_ROTATION] = total
+
+
+def is_rotated(network: nn.Module) -> bool:
+    return any(_ROTATION in vars(block) for block in find_blocks(network))
+
+
+def unrotated(block: nn.Module, output: Tensor) -> Tensor:
+    """A block's output in the axes that the model began with, where it compares with a teacher's."""
+    rotation = vars(block).get(_ROTATION)
+    return output if rotation is None or len(rotation) != output.shape[-1] else output @ rotation.to(output).T

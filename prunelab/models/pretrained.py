@@ -22,7 +22,7 @@ from transformers import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, has_file
 
-from prunelab.compat.transformers import optional_file, remember_revision
+from prunelab.compat.transformers import loaded_revision, optional_file, remember_revision
 from prunelab.core.errors import InputError, first_line, required
 from prunelab.core.files import digest, is_out_of_space
 from prunelab.core.paging import Spill, mapped_tensors, spilling
@@ -141,6 +141,16 @@ def has_safetensors(name: str, revision: str | None) -> bool:
         return any(has_file(name, file, revision) for file in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
     except OSError as error:
         raise InputError(f"model.network is {name}, which can't be looked up: {first_line(error, 2)}") from error
+
+
+def embeds_sentences(network: object) -> bool:
+    """Whether it was loaded from a sentence-transformers model, which pools its hidden states."""
+    if not isinstance(network, PreTrainedModel) or not network.name_or_path:
+        return False
+    try:
+        return _stored_file(network.name_or_path, "modules.json", loaded_revision(network.config)) is not None
+    except (OSError, ValueError):  # a folder that is gone
+        return False
 
 
 def _stored_file(name: str, file: str, revision: str | None) -> Path | None:

@@ -11,12 +11,14 @@ from prunelab.stages.description import arguments_of, as_text
 from prunelab.stages.learn import Learn
 from prunelab.stages.prune import Prune
 from prunelab.stages.quantize import Quantize
+from prunelab.stages.rotate import Rotate
 from prunelab.stages.shrink import Shrink
 from prunelab.stages.stage_list import StageList
 from prunelab.stages.train import Train
 
 # A setting that no stage claims counts from the start, so one that is added in future keeps runs apart.
-_CLAIMED = [key for stage in (Shrink(), Prune(), Learn(), Train(), Quantize()) for key in stage.config_keys()]
+_BUILT_IN = Shrink(), Rotate(), Prune(), Learn(), Train(), Quantize()
+_CLAIMED = [key for stage in _BUILT_IN for key in stage.config_keys()]
 _CLAIMED += ["stages", "export"]
 
 

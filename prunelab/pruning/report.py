@@ -31,6 +31,7 @@ class StageReport:
         metrics: On the test split, in a run that is scored.
         steps: The optimizer steps of a Train.
         reused: Whether another run did the work.
+        details: What else the stage has to tell, such as how far a Rotate moved the outputs.
     """
 
     name: str
@@ -43,12 +44,14 @@ class StageReport:
     metrics: dict[str, float] = field(default_factory=dict)
     steps: int = 0
     reused: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
 
     def for_export(self) -> dict[str, Any]:
         """With nothing that comes from the data or the machine, and without the user's folders and secrets."""
         public = redacted(tree_map(_without_folders, self.settings))
         facts = {"name": self.name, "settings": public, "parameters": self.parameters, "sparsity": self.sparsity}
-        return {key: value for key, value in (facts | {"steps": self.steps or None}).items() if value is not None}
+        facts |= {"steps": self.steps or None, "skipped": "skipped" in self.details or None}
+        return {key: value for key, value in facts.items() if value is not None}
 
 
 def _without_folders(value: Any) -> Any:

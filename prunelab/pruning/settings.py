@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import cast
+from typing import Literal, cast
 
 from prunelab.core.errors import (
     InputError,
@@ -73,6 +73,8 @@ class PruningOptions(PruneArguments):
     """The `pruning` section.
 
     Args:
+        rotate: First change the model's axes to ones in which pruning and rounding do less harm. auto skips a model
+            that can't be rotated, and a run that neither masks nor quantises.
         learn: Then train masks and weights end to end, on the dense model's outputs. true gives the defaults.
     """
 
@@ -81,6 +83,7 @@ class PruningOptions(PruneArguments):
     calibration_precision: Precision = "auto"
     dense_targets: bool = False
     weigh_outputs: bool = False
+    rotate: bool | Literal["auto"] = False
     learn: Learning | bool | None = None
 
 

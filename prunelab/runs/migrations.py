@@ -115,6 +115,9 @@ def earlier_defaults(version: int, settings: Mapping[str, Any]) -> dict[str, Any
     if version == DEFAULTS_VERSION:
         return {}
     defaults: dict[str, Any] = {"pruning.method": {"class_path": "prunelab.Magnitude"}}
+    method = settings["pruning"]["method"]
+    if method and method["class_path"] == "prunelab.ADMM":
+        defaults["pruning.method.init_args.damping"] = 0.1
     if settings["schedule"] is not None:
         defaults["schedule.frequency"] = 100
     data = settings["data"]

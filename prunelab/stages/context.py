@@ -30,6 +30,7 @@ class Context(Workspace):
         masks: The model's masks.
         plan: What the earlier stages leave.
         unchanged: A stage that finds nothing to do sets this, and the model isn't scored again.
+        details: A stage may set this to plain values, for its entry in the result.
         samples: The `pruning` section's number of calibration samples.
         has_data: Whether there is data that a stage may run the network on without being told to.
         first_parameters: How many parameters the model has that `Shrink`'s shares are of. By default, this one.
@@ -54,6 +55,7 @@ class Context(Workspace):
         self.session = PruningSession(self, Settings.of(PruneArguments()))
         self.plan: Plan
         self.unchanged = False
+        self.details: dict[str, Any] = {}
         self.latency_share = 1.0  # of the first model's, as far as shrinking has measured it
 
     @property

@@ -18,8 +18,8 @@ _SCALE_BYTES = 2
 
 
 def report_on(stage: Stage, context: Context, seconds: float) -> StageReport:
-    size = size_of_model(context)
-    return StageReport(name=stage.name, title=stage.title, settings=settings_of(stage), seconds=seconds, **size)
+    figures: dict[str, Any] = size_of_model(context) | {"seconds": seconds, "details": context.details}
+    return StageReport(name=stage.name, title=stage.title, settings=settings_of(stage), **figures)
 
 
 def size_of_model(context: Context) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Runner:
 
     def run_next(self) -> None:
         index, context = self.done, self.context
-        stage, context.unchanged = self.stages[index], False
+        stage, context.unchanged, context.details = self.stages[index], False, {}
         with self._timed(index), self._own_random_numbers(index), nullcontext() if stage.trains else context.working():
             record = stage.run(self.model, context) if stage.keeps_masks else self._run_guarded(stage)
         self._records[self.stages.labels[index]] = record

@@ -12,11 +12,12 @@ from prunelab.stages.learn import Learn
 from prunelab.stages.prune import Prune
 from prunelab.stages.quantize import Quantize
 from prunelab.stages.remove_units import ranking_of, refuse_masking_options
+from prunelab.stages.rotate import Rotate
 from prunelab.stages.shrink import Shrink
 
 
 def stages_of(sections: Sections, trains: bool) -> list[Stage]:
-    """Shrink, Prune, Learn, Train and Quantize, each if a section asks for it."""
+    """Shrink, Rotate, Prune, Learn, Train and Quantize, each if a section asks for it."""
     pruning, goal = sections.pruning, sections.shrink
     check_instance("shrink", goal, Shrinking)
     settings = Settings.of(pruning, sections.can_calibrate and not sections.policies)
@@ -35,6 +36,11 @@ def stages_of(sections: Sections, trains: bool) -> list[Stage]:
     stages: list[Stage] = []
     if goal:
         stages.append(Shrink())
+    if pruning.rotate not in (True, False, "auto"):
+        raise InputError(f"pruning.rotate is {pruning.rotate!r}, but it must be true, false or auto.")
+    has_use = pruning.quantize or (prunes and not isinstance(settings.pattern, Units))
+    if pruning.rotate and (has_use or pruning.rotate != "auto"):
+        stages.append(Rotate(optional=pruning.rotate == "auto"))
     if prunes:
         stages.append(Prune(quantize=pruning.quantize if solves_both else None))
     if pruning.learn:

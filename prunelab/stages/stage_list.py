@@ -17,6 +17,7 @@ from prunelab.stages.learn import Learn
 from prunelab.stages.memory import Memory, Shapes
 from prunelab.stages.prune import Prune
 from prunelab.stages.quantize import Quantize
+from prunelab.stages.rotate import Rotate
 from prunelab.stages.shorthand import stages_of
 from prunelab.stages.shrink import Shrink
 
@@ -125,7 +126,8 @@ def _checked(given: Sequence[Stage], sections: Sections) -> list[Stage]:
     pruning = sections.pruning
     asked = [
         (Shrink, "shrink", sections.shrink),
-        (Prune, "pruning.sparsity", pruning.sparsity),
+        (Rotate, "pruning.rotate", pruning.rotate is True),
+        (Prune, "pruning.sparsity", pruning.sparsity and not any(isinstance(stage, Rotate) for stage in given)),
         (Learn, "pruning.learn", pruning.learn),
         (Quantize, "pruning.quantize", pruning.quantize),
     ]

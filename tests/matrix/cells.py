@@ -20,7 +20,7 @@ from tests.matrix.families import WINDOW, byte_level_tokenizer
 UNITS = ("neurons", "heads", "layers", "hidden", "experts")
 MASKS = ("masks", "2:4")
 FORMATS = ("packed", "gguf", "onnx")
-FEATURES = (*MASKS, *UNITS, "int4", "LoRA", "offload", *FORMATS)
+FEATURES = (*MASKS, *UNITS, "rotate", "int4", "LoRA", "offload", *FORMATS)
 
 
 def flags_for(features):
@@ -36,12 +36,13 @@ def flags_for(features):
         flags += ["--pruning.pattern=2:4" if "2:4" in features else "--pruning.sparsity=0.5"]
     flags += ["--pruning.quantize=int4"] * ("int4" in features) + ["--model.offload=disk"] * ("offload" in features)
     flags += ["--pruning.method=Magnitude"] * is_plain_cut(features)
+    flags += ["--pruning.rotate=true"] * ("rotate" in features)
     return flags + (["--model.finetune=LoRA", "--trainer.max_steps=2"] if "LoRA" in features else [])
 
 
 def is_plain_cut(features):
     """One kind of unit with no refit, which must equal silencing them."""
-    return len(set(features) & set(UNITS)) == 1 and not set(features) & {*MASKS, "int4", "LoRA"}
+    return len(set(features) & set(UNITS)) == 1 and not set(features) & {*MASKS, "rotate", "int4", "LoRA"}
 
 
 def fit(output, *flags):
@@ -120,7 +121,12 @@ def _check_weights(features, source, export, result, batch):
             assert matrix.reshape(-1, 4).count_nonzero(1).max() == 2
         if "int4" in features and matrix.shape[-1] % 32 == 0:
             assert max(len(group.unique()) for group in matrix.reshape(-1, 32)[:64]) <= 16
-    if not units and "LoRA" not in features:
+    if "rotate" in features:
+        names, losses = zip(*((stage["name"], stage["metrics"]["loss"]) for stage in result["stages"]), strict=True)
+        before = (result["metrics"]["dense"]["loss"], *losses)[names.index("Rotate")]
+        assert losses[names.index("Rotate")] == pytest.approx(before, abs=0.03)
+        assert units or export.num_parameters() == source.num_parameters()
+    elif not units and "LoRA" not in features:
         for name, tensor in source.state_dict().items():
             assert name in targets or torch.equal(export.state_dict()[name], tensor), name
     if "LoRA" in features:

@@ -10,9 +10,10 @@ from tests.matrix.table import read_table
 
 # Between them, these bring every two features together. The first list works, and the second is refused.
 TOGETHER = [
-    ("Llama", "neurons heads layers hidden masks int4 offload packed gguf"),
-    ("Llama", "neurons heads layers hidden 2:4 LoRA offload packed gguf"),
-    ("Qwen2-MoE", "neurons heads layers experts 2:4 int4 offload packed"),
+    ("Llama", "neurons heads layers hidden rotate masks int4 offload packed gguf"),
+    ("Llama", "neurons heads layers hidden rotate 2:4 LoRA offload packed gguf"),
+    ("Qwen2-MoE", "neurons heads layers experts rotate 2:4 int4 offload packed"),
+    ("ViT", "rotate onnx"),
     ("Qwen2-MoE", "experts masks LoRA"),
     ("BERT", "neurons layers masks int4 offload packed onnx"),
     ("BERT", "2:4 LoRA onnx"),

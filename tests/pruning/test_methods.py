@@ -93,6 +93,15 @@ def test_too_few_vectors_raise_the_damping_and_say_so(method, damping):
     assert zeros(layer.weight) == 288
 
 
+@pytest.mark.parametrize(("tokens_for_each_input", "damping"), [(1, 0.1), (4, 0.05), (40, 0.01)])
+def test_admms_damping_falls_as_the_tokens_grow(tokens_for_each_input, damping):
+    layer, _ = correlated_problem()
+    inputs = torch.randn(tokens_for_each_input * layer.in_features, layer.in_features).cumsum(1)
+    found = solved(layer, inputs, ADMM(), 0.5)
+    torch.testing.assert_close(found, solved(layer, inputs, ADMM(damping=damping), 0.5))
+    assert not torch.allclose(found, solved(layer, inputs, ADMM(damping=2 * damping), 0.5))
+
+
 def test_a_singular_gram_matrix_raises_the_damping_and_says_so():
     layer, inputs = correlated_problem()
     inputs[:, 3] = 0

@@ -21,6 +21,7 @@ EVERYTHING = [
     ("Shrink", {"parameters": 0.8} | NEURONS),
     ("Train", {"max_steps": 3, "distillation": True}),
     ("Shrink", {"parameters": 0.6} | NEURONS),
+    ("Rotate", {"passes": 2, "heads": False}),
     ("Prune", {"method": "Random", "sparsity": 0.25}),
     TWO_OF_FOUR,
     ("Learn", {"tokens": 512}),

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from prunelab.core.precision import Compute
 from prunelab.models.batches import call, first_tensor, leading, moved, prediction, real_tokens, without_padding
+from prunelab.models.blocks import unrotated
 from prunelab.models.divergence import as_rows, gives_logits, relative_error
 from prunelab.pruning.calibration.recording import StopForward
 
@@ -89,7 +90,7 @@ class Teacher:
             raise StopForward
 
         def watch(block: nn.Module, args: Any, output: Any) -> None:
-            hidden.append(as_rows(first_tensor(output).clone(), real))
+            hidden.append(as_rows(unrotated(block, first_tensor(output).clone()), real))
 
         with ExitStack() as hooks, suppress(StopForward), self.compute.forward():
             for block in self.blocks:

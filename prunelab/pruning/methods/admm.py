@@ -20,6 +20,7 @@ _PENALTIES = (0.06, 0.12, 0.25, 0.5, 1.0)  # a low one lets the mask explore, a 
 _RAMP_SHARE = 0.15  # of the iterations, over which sparsity rises
 _MOVING_SHARE = 0.9  # of the iterations, in which the mask may change
 _RELAXATION = 1.4
+_LEAST_DAMPING, _MOST_DAMPING = 0.01, 0.1
 
 Pull = Callable[[Tensor], Tensor]
 
@@ -33,18 +34,19 @@ class ADMM(Method):
 
     Args:
         iterations: Each costs one product of the weight with an inputs-by-inputs matrix.
-        damping: A ridge towards the original weights, as a share of each input's energy plus the median one.
+        damping: A ridge towards the original weights, as a share of each input's energy plus the median one. By
+            default it falls from 0.1 with two calibration tokens for each input to 0.01 with twenty.
     """
 
     iterations: int = 30
-    damping: float = 0.1
+    damping: float | None = None
 
     needs = Statistic.INPUT_GRAM
     ranks_units = "error"
 
     def __post_init__(self) -> None:
         check_at_least("pruning.method.iterations", self.iterations, len(_PENALTIES))
-        check_at_least("pruning.method.damping", self.damping, 0)
+        check_at_least("pruning.method.damping", self.damping or 0, 0)
 
     def solve(self, weight: Tensor, inputs: InputStatistics, quota: Quota) -> tuple[Tensor, Tensor]:
         correlation, scale = self._correlation(inputs)
@@ -79,7 +81,11 @@ class ADMM(Method):
         return self._iterate(weight, row_scale * scale, quota, pull_at)
 
     def _correlation(self, inputs: InputStatistics) -> tuple[Tensor, Tensor]:
-        return inputs.shared(self, lambda: damped_correlation(inputs, enough_damping(inputs, self.damping)))
+        damping = self.damping
+        if damping is None:
+            inputs_for_each_token = len(inputs.gram) / max(1, inputs.count)
+            damping = min(max(0.2 * inputs_for_each_token, _LEAST_DAMPING), _MOST_DAMPING)
+        return inputs.shared(self, lambda: damped_correlation(inputs, enough_damping(inputs, damping)))
 
     def _iterate(
         self, weight: Tensor, scale: Tensor, quota: Quota, pull_at: Callable[[float], Pull]

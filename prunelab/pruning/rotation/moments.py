@@ -1,0 +1,167 @@
+"""What an error costs on each side of a layer, in any basis."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.core.precision import Compute, has_fast_bf16, linear
+from prunelab.models.batches import real_tokens, without_padding
+from prunelab.models.store import WeightStore
+from prunelab.models.targets import Target
+from prunelab.pruning.calibration.importance import Importance
+from prunelab.pruning.calibration.observation import gather, settled, trace
+from prunelab.pruning.calibration.segments import Segment, count_segments, walk
+from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
+from prunelab.pruning.rotation.stream import Norm, Stream
+
+_DAMPING = 0.1  # of the median diagonal entry
+_FLOOR = 0.3  # of the mean, for an output that may not have fired
+
+Keep = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The second moments M of a layer's inputs, or of the gradients at its outputs. It may be a batch of them.
+
+    An error along an axis costs M's diagonal if nothing makes up for it, and 1 / diag(M⁻¹) if all other axes do. Half
+    of those are pruned too, so the cost is taken to be the geometric mean.
+    """
+
+    moments: Tensor
+    inverse: Tensor
+
+    @classmethod
+    def of(cls, moments: Tensor) -> "Side":
+        diagonal = moments.diagonal().cpu()
+        ridge = _DAMPING * diagonal.median() + 1e-5 * diagonal.max() + 1e-30
+        damped = moments + ridge * torch.eye(len(moments), device=moments.device)
+        return cls(damped, torch.linalg.inv(damped))
+
+    def costs(self, rotation: Tensor | None = None) -> Tensor:
+        if rotation is None:
+            return (self.moments.diagonal(0, -2, -1) / self.inverse.diagonal(0, -2, -1)).sqrt()
+        return (_rotated_diagonal(self.moments, rotation) / _rotated_diagonal(self.inverse, rotation)).sqrt()
+
+    def blocks(self, members: Tensor) -> "Side":
+        """For each row of (blocks, size) indices, the moments among those axes."""
+        index = members[:, :, None], members[:, None]
+        return Side(self.moments[index], self.inverse[index])
+
+    def kept(self, keep: Keep) -> "Side":
+        return Side(keep(self.moments), keep(self.inverse))
+
+
+def _rotated_diagonal(symmetric: Tensor, rotation: Tensor) -> Tensor:
+    """diag(QᵀMQ). Its gradient is 2MQ, which spares the backward pass a product."""
+    with torch.no_grad():
+        symmetric = symmetric.to(rotation)
+        product = linear(rotation.T, symmetric).T if symmetric.ndim == 2 else symmetric @ rotation
+    diagonal = (rotation * product).sum(-2)
+    return 2 * diagonal - diagonal.detach()
+
+
+@dataclass(eq=False)
+class Layer:
+    """A reader or a writer that is to be pruned.
+
+    Attributes:
+        gain: What is folded into a reader's inputs. None for a writer.
+        stream_side: A reader's inputs, or a writer's outputs.
+        costs: For each axis of its other side.
+        is_measured: Whether its harm is on the scale of the model's loss, and so compares with other layers'.
+    """
+
+    target: Target
+    gain: Tensor | None
+    stream_side: Side
+    costs: Tensor
+    is_measured: bool
+
+    def rotated(self, matrix: Tensor, rotation: Tensor) -> Tensor:
+        """Roughly, as it only serves to choose. `matrix` is the weight, or a slice of it that spans the stream."""
+        matrix, device = matrix.to(rotation), rotation.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device)):
+            product = rotation.T @ matrix if self.gain is None else (matrix * self.gain.to(matrix)) @ rotation
+        return product.float()
+
+
+@dataclass(eq=False)
+class Moments:
+    """Attributes:
+    layers: By their paths.
+    head_sides: For the layers on either side of the heads' values, the moments within each head.
+    """
+
+    layers: dict[str, Layer]
+    head_sides: dict[str, Side]
+
+
+def gather_moments(
+    store: WeightStore,
+    stream: Stream,
+    targets: list[Target],
+    head_axes: dict[str, Tensor],
+    importance: Importance,
+    batches: Sequence[Any],
+    compute: Compute,
+    bar: Callable[..., Iterable[Segment]],
+) -> Moments:
+    """`head_axes` has, for some layers, the axes of each head on the side that isn't the stream."""
+    found, keep = Moments({}, {}), store.keeper() if store.by_blocks else lambda tensor: tensor
+    norms = {reader.path: norm for norm in stream.norms for reader in norm.readers}
+    with closing(walk(store, targets, batches, compute, follow_dense=False)) as segments:
+        for segment in bar("block", segments, count_segments(store.network, targets)):
+            readers = {target: norms[target.path] for target in segment.targets if target.path in norms}
+            grams = _grams(segment, readers)
+            sides = {norm: Side.of(grams[norm]).kept(keep) for norm in readers.values()}
+            for target in segment.targets:
+                measured = importance.outputs.get(target)
+                measured = None if measured is None or not measured.any() else measured.to(compute.device)
+                if target in readers:
+                    norm = readers[target]
+                    energy = torch.ones(target.parts()[0].shape[0]) if measured is None else importance.energy(target)
+                    layer = Layer(target, norm.gain, sides[norm], energy + _FLOOR * energy.mean(), measured is not None)
+                    other = _as_side(layer.costs.to(compute.device), measured) if target.path in head_axes else None
+                else:
+                    is_whole = measured is not None and measured.ndim == 2
+                    outputs = measured if is_whole else importance.blocks.get(segment.module)
+                    outputs = torch.eye(stream.width) if outputs is None or not outputs.any() else outputs
+                    other, own = Side.of(grams[target]), Side.of(outputs.to(compute.device)).kept(keep)
+                    layer = Layer(target, None, own, other.costs().cpu(), is_whole)
+                found.layers[target.path] = layer
+                if other and target.path in head_axes:
+                    found.head_sides[target.path] = other.blocks(head_axes[target.path]).kept(keep)
+    return found
+
+
+def _as_side(costs: Tensor, moments: Tensor | None) -> Side:
+    return Side.of(moments if moments is not None and moments.ndim == 2 else costs.diag())
+
+
+def _grams(segment: Segment, readers: dict[Target, Norm]) -> dict[Norm | Target, Tensor]:
+    """Of each writer's inputs, and of what each norm will give."""
+    writers = [target for target in segment.targets if target not in readers]
+    layout, device = trace(segment, writers), segment.compute.device
+    seen = {norm: InputStatistics(norm.width, Statistic.INPUT_GRAM, device) for norm in readers.values()}
+    real = [real_tokens(batch) for batch in segment.batches]
+    calls = dict.fromkeys(seen, 0)
+
+    def see(norm: Norm, module: nn.Module, args: Any) -> None:
+        with segment.compute.full_precision():
+            rows = norm.folded_output(args[0].float()).flatten(0, -2)
+            seen[norm].add(without_padding(rows, real[calls[norm] % len(real)]))
+        calls[norm] += 1
+
+    with ExitStack() as hooks:
+        for norm in seen:
+            hooks.enter_context(norm.module.register_forward_pre_hook(partial(see, norm)))
+        grams: dict[Norm | Target, Tensor] = {
+            target: inputs.gram for target, inputs in gather(segment, layout, Statistic.INPUT_GRAM)
+        }
+    return grams | {norm: settled(norm.readers[0], inputs).gram for norm, inputs in seen.items()}

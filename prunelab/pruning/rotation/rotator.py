@@ -1,0 +1,129 @@
+"""Choose a network's bases for what is to be done to it, and fold them into its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from prunelab.models.store import WeightStore
+from prunelab.pruning.patterns.shapes import NOfM
+from prunelab.pruning.rotation.aims import Aim, Masking
+from prunelab.pruning.rotation.folding import fold, levelled
+from prunelab.pruning.rotation.heads import Heads, find_heads
+from prunelab.pruning.rotation.moments import Moments
+from prunelab.pruning.rotation.neurons import Neurons, find_neurons
+from prunelab.pruning.rotation.orthogonal import Rotations
+from prunelab.pruning.rotation.residual import StreamHarm
+from prunelab.pruning.rotation.rewrite import Outputs, Rewrite
+from prunelab.pruning.rotation.stream import NotRotatableError, find_stream
+
+Part = TypeVar("Part", Heads, Neurons)
+Bases = dict[str, Tensor]  # the stream's rotation, its tied gain, and each part's change by the path of its writer
+
+_TOLERANCE = 2e-3
+_RATE = 0.1
+_SPREADS = (1.3, 1.2, 1.1, 1.05, 1.02)
+
+
+@dataclass(eq=False)
+class Rotator:
+    """Making one checks on `example` that a random rotation keeps the outputs, or raises NotRotatableError."""
+
+    store: WeightStore
+    example: Any
+
+    def __post_init__(self) -> None:
+        self.stream = find_stream(self.store, self.example)
+        self.outputs = Outputs(self.store, self.example)
+        self.heads: list[Heads] = []
+        self.neurons: list[Neurons] = []
+        if self._error_of_a_rotation() > _TOLERANCE:
+            raise NotRotatableError(
+                "its outputs would change, as they do when a norm or a scale follows each sublayer or no head does"
+            )
+
+    def rotations(self, tied_gain: Tensor | None) -> Rotations:
+        return Rotations(torch.zeros(self.stream.width) if tied_gain is None else tied_gain, self.stream.centres)
+
+    def find_parts(self, paths: set[str], heads: bool, neurons: bool) -> None:
+        """Among the layers at those paths. A kind of part that would change the outputs is left out."""
+        sublayers = [each for each in self.stream.sublayers if each.writer.path in paths]
+        attention = {
+            inner
+            for module in self.store.network.modules()
+            if "Attention" in type(module).__name__
+            for inner in module.modules()
+        }
+        if heads:
+            found = find_heads(self.store, [each for each in sublayers if each.writer.module in attention])
+            self.heads = self._proven([each for each in found if each.values.path in paths])
+        if neurons:
+            self.neurons = self._proven(
+                find_neurons([each for each in sublayers if each.writer.module not in attention])
+            )
+
+    def level_gains(self, most_divergence: float) -> Tensor | None:
+        """The gain that the norm before a tied head keeps. Near ones are made equal, so that they can be mixed.
+
+        The difference goes into the embedding, so the head stays exact and the first block's inputs change a little.
+        """
+        if not self.stream.tied:
+            return None
+        gain = self.stream.tied.gain
+        for spread in _SPREADS if most_divergence else ():
+            levels = levelled(gain, spread)
+            if self.outputs.divergence(self._folded(None, levels)) <= most_divergence:
+                return levels
+        return gain
+
+    def learn(
+        self, moments: Moments, aim: Aim, tied_gain: Tensor | None, passes: int, bar: Callable[..., Any]
+    ) -> Bases:
+        identity = torch.eye(self.stream.width, device=self.store.device)
+        harm = StreamHarm(moments.layers.values(), aim, identity)
+        steps = passes * harm.steps_in_a_pass
+        counted = bar("Rotating", "step", range(steps))
+        rotation = self.rotations(tied_gain).learn(harm, identity, counted, steps, _RATE)
+        bases = {"stream": rotation, "harm": torch.tensor(harm.total(rotation))}
+        for heads in bar("Rotating heads", "layer", self.heads):
+            bases[heads.output.path] = heads.learn(moments, rotation, aim)
+        if isinstance(aim, Masking) and isinstance(aim.pattern, NOfM):
+            for each in bar("Reordering neurons", "layer", self.neurons):
+                bases[each.writer.path] = each.learn(moments.layers[each.writer.path], rotation, aim.pattern)
+        return {name: tensor.cpu() for name, tensor in bases.items()}
+
+    def principal_axes(self, moments: Moments, tied_gain: Tensor | None) -> Bases:
+        """Of all that the norms give. The last of those carry least, and so are the channels to remove."""
+        sides = {layer.stream_side: None for layer in moments.layers.values() if layer.gain is not None}
+        total = sum((side.moments.cpu() for side in sides), torch.zeros(()))
+        return {"stream": self.rotations(tied_gain).principal_axes(total)}
+
+    def rewrite(self, bases: Bases, tied_gain: Tensor | None) -> Rewrite:
+        rewrite = self._folded(bases["stream"], tied_gain)
+        for heads in self.heads:
+            heads.fold(rewrite, bases[heads.output.path])
+        for neurons in self.neurons:
+            neurons.fold(rewrite, bases[neurons.writer.path])
+        return rewrite
+
+    def _folded(self, rotation: Tensor | None, tied_gain: Tensor | None) -> Rewrite:
+        rewrite = Rewrite(self.store)
+        fold(rewrite, self.stream, rotation, tied_gain)
+        return rewrite
+
+    def _error_of_a_rotation(self) -> float:
+        rotation, tied = self.rotations(None).random(), self.stream.tied
+        if tied is None:
+            return self.outputs.error(self._folded(rotation, None))
+        # A tied head's gains may all differ, and allow no rotation. So that is tried on a model with gains of 1.
+        ones = torch.ones(self.stream.width)
+        plain = Outputs(self.store, self.example, self._folded(None, ones))
+        return max(self.outputs.error(self._folded(None, tied.gain)), plain.error(self._folded(rotation, ones)))
+
+    def _proven(self, parts: list[Part]) -> list[Part]:
+        rewrite = Rewrite(self.store)
+        for part in parts:
+            part.fold(rewrite, part.trial())
+        return parts if parts and self.outputs.error(rewrite) <= _TOLERANCE else []
