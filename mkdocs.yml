@@ -38,6 +38,7 @@ nav:
   - Reference:
       - docs/config.md
       - docs/pruning.md
+      - docs/rotating.md
       - docs/shrinking.md
       - docs/families.md
       - docs/fine-tuning.md
