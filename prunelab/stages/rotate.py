@@ -12,7 +12,7 @@ from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import note
 from prunelab.core.precision import Precision, ieee_products
 from prunelab.core.progress import progress_bar, timing
-from prunelab.models.batches import leading, split_by_tokens
+from prunelab.models.batches import first_samples, main_input, split_by_tokens
 from prunelab.models.blocks import find_blocks, remember_rotation
 from prunelab.models.modes import calibrating
 from prunelab.models.pretrained import embeds_sentences
@@ -36,7 +36,7 @@ from prunelab.stages.prune import Prune
 from prunelab.stages.quantize import Quantize
 
 MOST_DIVERGENCE = 0.01
-_CHECKED_SAMPLES, _CHECKED_TOKENS = 8, 512
+_CHECKED_SAMPLES, _CHECKED_TOKENS = 16, 512
 _CHANCE_ZEROS = 0.01  # the share of a dense matrix that may be zero, as in float16 or with a dead neuron
 
 
@@ -177,9 +177,8 @@ class Rotate(Stage):
         for target in usual:
             if count_zeros(target.values()) > max(1, _CHANCE_ZEROS * target.size):
                 raise NotRotatableError(f"that would fill in the zeros of {target.name}")
-        first = leading(self.calibration(context)[0], _CHECKED_SAMPLES)
         with calibrating(model), ieee_products():
-            return Rotator(context.store, next(split_by_tokens([first], _CHECKED_TOKENS)))
+            return Rotator(context.store, _examples(self.calibration(context)))
 
     def _rotate(self, rotator: Rotator, context: Context) -> dict[str, Any]:
         aim, on_stream = self._aim(), {target.path for target in rotator.stream.matrices}
@@ -225,6 +224,15 @@ class Rotate(Stage):
         return gather_moments(
             context.store, rotator.stream, targets, axes, importance, batches, compute, calibrating_bar
         )
+
+
+def _examples(batches: list[Any]) -> list[Any]:
+    """Enough to estimate a divergence on."""
+    examples: list[Any] = []
+    for batch in split_by_tokens(first_samples(batches, _CHECKED_SAMPLES), _CHECKED_TOKENS):
+        if sum(main_input(each).numel() for each in examples) < _CHECKED_TOKENS:
+            examples.append(batch)
+    return examples
 
 
 def _settings_aimed_at(plan: Plan) -> Settings | None:

@@ -39,7 +39,8 @@ def stages_of(sections: Sections, trains: bool) -> list[Stage]:
     if pruning.rotate not in (True, False, "auto"):
         raise InputError(f"pruning.rotate is {pruning.rotate!r}, but it must be true, false or auto.")
     has_use = pruning.quantize or (prunes and not isinstance(settings.pattern, Units))
-    if pruning.rotate and (has_use or pruning.rotate != "auto"):
+    rewinds = any(policy.rewinds for policy in sections.policies)  # to the weights that the model came with
+    if pruning.rotate and (pruning.rotate != "auto" or (has_use and not rewinds)):
         stages.append(Rotate(optional=pruning.rotate == "auto"))
     if prunes:
         stages.append(Prune(quantize=pruning.quantize if solves_both else None))

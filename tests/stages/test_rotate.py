@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaForSequenceClassification
 
 from prunelab import ADMM, InputError, Magnitude, Minitron, Prune, PrunelabWarning, Quantize, Rotate, Shrink, prune
 from prunelab.pruning.patterns.shapes import NOfM
@@ -149,6 +150,19 @@ def test_regrouping_gives_each_group_two_of_the_neurons_that_matter():
     assert (order < 16).view(8, 4).sum(1).tolist() == [2] * 8
 
 
+class TwoHeads(nn.Module):
+    """The second one pools, so it doesn't read the stream as it is."""
+
+    def __init__(self, gather):
+        super().__init__()
+        self.body, self.gather = built().model, gather
+        self.words, self.sentence = nn.Linear(64, 7), nn.Linear(64, 5)
+
+    def forward(self, tokens):
+        hidden = self.body(tokens).last_hidden_state
+        return self.gather(self.words(hidden), self.sentence(hidden.mean(1)))
+
+
 def masked():
     return after(built(), Prune(Magnitude(), sparsity=0.25))
 
@@ -156,7 +170,10 @@ def masked():
 @pytest.mark.parametrize(
     ("build", "options", "reason"),
     [
-        (lambda: built("Gemma 2"), {}, "its outputs would change"),
+        (lambda: built("Gemma 2"), {}, "changed its outputs"),
+        (lambda: TwoHeads(lambda *both: both), {}, "changed its outputs"),
+        (lambda: TwoHeads(lambda words, sentence: {"logits": words, "value": sentence}), {}, "changed its outputs"),
+        (lambda: TwoHeads(lambda words, sentence: words.argmax(-1)), {}, "a trial run failed"),
         (masked, {}, "fill in the zeros"),
         (built, {"exclude": ["*.q_proj"]}, "include and exclude"),
         (built, {"include": ["*.mlp"]}, "include and exclude"),
@@ -204,11 +221,31 @@ def test_a_model_whose_hidden_states_are_pooled_is_refused(tmp_path):
         prune(AutoModelForCausalLM.from_pretrained(tmp_path), ADMM(), 0.5, rotate=True, calibration=TEXT)
 
 
-def test_a_model_in_bfloat16_stays_so_and_close():
-    dense = built().bfloat16()
-    rotated = after(dense, Rotate(2, heads=False), pattern="2:4")
-    assert {weight.dtype for weight in rotated.parameters()} == {torch.bfloat16}
-    assert divergence(rotated, dense) < 0.01
+@pytest.mark.parametrize(("family", "dtype"), [("Llama", torch.bfloat16), ("GPT-2", torch.float16)])
+def test_a_model_in_16_bits_stays_so_and_close(family, dtype):
+    dense = built(family).to(dtype)
+    rotated = deepcopy(dense)
+    prune(rotated, stages=[Rotate(2, heads=False)], pattern="2:4", calibration=TEXT, calibration_precision="bf16")
+    assert {weight.dtype for weight in rotated.parameters()} == {dtype}
+    assert 0 < divergence(rotated, dense) < 0.01
+
+
+def test_a_model_of_images_in_16_bits_is_rotated_too():
+    images = torch.rand(8, 3, 16, 16).bfloat16()
+    report = prune(built("ViT").bfloat16(), stages=[Rotate(2)], pattern="2:4", calibration=[images])
+    assert 0 < report.stages[0].details["kl_divergence"] < 0.001
+
+
+def test_heads_are_left_alone_if_the_model_refuses_texts_of_one_token():
+    model = LlamaForSequenceClassification(built(pad_token_id=None).config)  # so it takes one text at a time
+    report = prune(model, stages=[Rotate(2)], pattern="2:4", calibration=OTHER_TEXT.split(1))
+    assert (report.stages[0].details["heads"], report.stages[0].details["neurons"]) == (0, 2)
+
+
+def test_a_lottery_starts_from_the_model_as_it_is(fit):
+    flags = ["--pruning.sparsity=null", "--trainer.max_steps=-1", "--lottery.rounds=1", "--lottery.round_steps=1"]
+    assert "a lottery starts from the model as it is" in fit(*flags, "--pruning.rotate=true", expect=2).err
+    assert "Rotate" not in [stage["name"] for stage in fit(*flags, "--pruning.rotate=auto").result["stages"]]
 
 
 def test_the_result_and_the_export_tell_of_it(staged):

@@ -69,6 +69,8 @@ def measure_importance(
     store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute
 ) -> Importance:
     """One forward and one backward pass over the batches, with all on the device if there is room."""
+    if any(weight.dtype == torch.float16 for weight in store.network.parameters()):
+        compute = replace(compute, bf16=False)  # autocast can't mix the two
     try:
         return _measure(store, targets, batches, compute)
     except RuntimeError as error:

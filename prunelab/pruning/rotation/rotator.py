@@ -1,12 +1,15 @@
 """Choose a network's bases for what is to be done to it, and fold them into its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from prunelab.core.errors import first_line
+from prunelab.core.precision import is_out_of_memory
 from prunelab.models.store import WeightStore
 from prunelab.pruning.patterns.shapes import NOfM
 from prunelab.pruning.rotation.aims import Aim, Masking
@@ -29,20 +32,20 @@ _SPREADS = (1.3, 1.2, 1.1, 1.05, 1.02)
 
 @dataclass(eq=False)
 class Rotator:
-    """Making one checks on `example` that a random rotation keeps the outputs, or raises NotRotatableError."""
+    """Making one checks on `examples` that a random rotation keeps the outputs, or raises NotRotatableError."""
 
     store: WeightStore
-    example: Any
+    examples: Sequence[Any]
 
     def __post_init__(self) -> None:
-        self.stream = find_stream(self.store, self.example)
-        self.outputs = Outputs(self.store, self.example)
         self.heads: list[Heads] = []
         self.neurons: list[Neurons] = []
-        if self._error_of_a_rotation() > _TOLERANCE:
-            raise NotRotatableError(
-                "its outputs would change, as they do when a norm or a scale follows each sublayer or no head does"
-            )
+        with _trial():
+            self.stream = find_stream(self.store, self.examples[0])
+            self.outputs = Outputs(Rewrite(self.store), self.examples)
+            error = self._error_of_a_rotation()
+        if error > _TOLERANCE:
+            raise NotRotatableError("a trial rotation changed its outputs")
 
     def rotations(self, tied_gain: Tensor | None) -> Rotations:
         return Rotations(torch.zeros(self.stream.width) if tied_gain is None else tied_gain, self.stream.centres)
@@ -57,12 +60,13 @@ class Rotator:
             for inner in module.modules()
         }
         if heads:
-            found = find_heads(self.store, [each for each in sublayers if each.writer.module in attention])
-            self.heads = self._proven([each for each in found if each.values.path in paths])
+            with suppress(NotRotatableError), _trial():
+                found = find_heads(self.store, [each for each in sublayers if each.writer.module in attention])
+                self.heads = self._proven([each for each in found if each.values.path in paths])
         if neurons:
-            self.neurons = self._proven(
-                find_neurons([each for each in sublayers if each.writer.module not in attention])
-            )
+            with suppress(NotRotatableError), _trial():
+                mlps = find_neurons([each for each in sublayers if each.writer.module not in attention])
+                self.neurons = self._proven(mlps)
 
     def level_gains(self, most_divergence: float) -> Tensor | None:
         """The gain that the norm before a tied head keeps. Near ones are made equal, so that they can be mixed.
@@ -119,7 +123,7 @@ class Rotator:
             return self.outputs.error(self._folded(rotation, None))
         # A tied head's gains may all differ, and allow no rotation. So that is tried on a model with gains of 1.
         ones = torch.ones(self.stream.width)
-        plain = Outputs(self.store, self.example, self._folded(None, ones))
+        plain = Outputs(self._folded(None, ones), self.examples[:1])
         return max(self.outputs.error(self._folded(None, tied.gain)), plain.error(self._folded(rotation, ones)))
 
     def _proven(self, parts: list[Part]) -> list[Part]:
@@ -127,3 +131,14 @@ class Rotator:
         for part in parts:
             part.fold(rewrite, part.trial())
         return parts if parts and self.outputs.error(rewrite) <= _TOLERANCE else []
+
+
+@contextmanager
+def _trial() -> Iterator[None]:
+    """A trial runs the network in ways that its authors didn't foresee, so it may fail in any way."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, NotRotatableError) or is_out_of_memory(error):
+            raise
+        raise NotRotatableError(f"a trial run failed with {first_line(error).rstrip('.')!r}") from error

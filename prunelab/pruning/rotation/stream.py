@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.core.errors import InputError
-from prunelab.models.batches import call, first_tensor, moved
+from prunelab.models.batches import first_tensor
 from prunelab.models.blocks import find_blocks
 from prunelab.models.kinds import target_at
 from prunelab.models.kinds.bare import Bare, ProductWatch
@@ -146,13 +146,13 @@ def watch_products(
     def see_bare(target: Bare, inputs: Tensor, transposed: bool) -> None:
         see(replace(target, transposed=transposed), inputs)
 
-    with Rewrite(store).tried(), ExitStack() as hooks, torch.random.fork_rng([]):
+    with ExitStack() as hooks:
         more_hooks(hooks)
         for target in matrices:
             if not target.in_products:
                 hooks.enter_context(target.watch(partial(see, target)))
         with ProductWatch([target for target in matrices if target.in_products], see_bare):
-            call(store.network, moved(batch, store.device))
+            Rewrite(store).run(batch)
 
 
 class _Trace:
