@@ -70,7 +70,8 @@ def main_input(batch: Any) -> Tensor:
 def divisible(batch: Any) -> bool:
     """Whether each tensor has a row for each sample. A text's images needn't, even where the counts agree."""
     if isinstance(batch, OwnBatch):
-        leaves = tree_leaves(batch.content)
+        # A list inside it may have an item for each sample, so it counts as a leaf that isn't a tensor.
+        leaves = tree_leaves(batch.content, lambda node: isinstance(node, list | tuple) and node is not batch.content)
         return all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves) and divisible(batch.content)
     if isinstance(batch, Mapping) and "input_ids" in batch and any(key.startswith(_MEDIA_KEYS) for key in batch):
         return False

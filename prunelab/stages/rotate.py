@@ -221,9 +221,12 @@ class Rotate(Stage):
             importance = measure_importance(context.store, targets, bar("Weighing outputs", "batch", batches), compute)
         axes = {path: axes for heads in rotator.heads for path, axes in heads.axes.items()}
         calibrating_bar = partial(bar, "Calibrating")
-        return gather_moments(
+        moments = gather_moments(
             context.store, rotator.stream, targets, axes, importance, batches, compute, calibrating_bar
         )
+        for layer in moments.layers.values():
+            layer.bf16 = context.compute(asked).bf16  # even if the network itself doesn't run well in it
+        return moments
 
 
 def _examples(batches: list[Any]) -> list[Any]:

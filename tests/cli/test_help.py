@@ -36,7 +36,7 @@ def test_help_is_answered_without_torch(args, said):
             ["fit", "--stages=[Prune]", "--stages.0.sparsty=0.5"],
             "sparsty is not a setting of Prune. Its nearest are: sp",
         ),
-        (["fit", "--stages=[Prun]"], "Learn, Prune, Quantize, Shrink, Train or your own"),
+        (["fit", "--stages=[Prun]"], "Learn, Prune, Quantize, Rotate, Shrink, Train or your own"),
     ],
 )
 def test_a_typo_gets_the_nearest_keys(args, said, command, tmp_path, monkeypatch):

@@ -72,7 +72,8 @@ def test_the_estimate_counts_calibration_and_the_moments(command, config):
         flags = ["estimate", f"--config={config}", "--trainer.accelerator=cuda", "--trainer.max_steps=0"]
         plain, best = command(*flags).out, command(*flags, BEST).out
     # Two blocks of width 16: moments of 48² for q, k and v, 16² for two layers and the block, and 64 for one layer.
-    assert f"{4 * 2 * (48**2 + 3 * 16**2 + 64) / 1000:.1f} kB" in next(
+    # Rotating adds 16² for each of a block's four sides on the stream, and for their inverses.
+    assert f"{4 * 2 * (48**2 + 3 * 16**2 + 64 + 8 * 16**2) / 1000:.1f} kB" in next(
         line for line in best.splitlines() if "moments" in line
     )
     needs = [next(line for line in out.splitlines() if "Peak on the cuda" in line).split()[-3] for out in (plain, best)]

@@ -86,6 +86,7 @@ def test_a_text_classifier(fit, command, device, save_lm):
     )
     Path("rows.jsonl").write_text("\n".join(rows))
     data = ["--data=TextClassificationData", "--data.train=rows.jsonl", "--data.test=null"]
+    data += ["--pruning.calibration_samples=64"]  # fewer tokens than inputs would let rounding decide the fit
     run = assert_same_as_on_the_cpu(fit, device, BEST, f"--model.network={network}", *data)
     with device.present():
         assert f"{run.result['metrics']['final']['accuracy']:.4f}" in command("test", run.folder).out

@@ -122,15 +122,19 @@ def _check_weights(features, source, export, result, batch):
         if "int4" in features and matrix.shape[-1] % 32 == 0:
             assert max(len(group.unique()) for group in matrix.reshape(-1, 32)[:64]) <= 16
     if "rotate" in features:
-        names, losses = zip(*((stage["name"], stage["metrics"]["loss"]) for stage in result["stages"]), strict=True)
-        before = (result["metrics"]["dense"]["loss"], *losses)[names.index("Rotate")]
-        assert losses[names.index("Rotate")] == pytest.approx(before, abs=0.03)
+        assert _loss_change(result, "Rotate") == pytest.approx(0, abs=0.03)
         assert units or export.num_parameters() == source.num_parameters()
     elif not units and "LoRA" not in features:
         for name, tensor in source.state_dict().items():
             assert name in targets or torch.equal(export.state_dict()[name], tensor), name
     if "LoRA" in features:
-        assert result["metrics"]["final"]["loss"] != result["metrics"]["pruned"]["loss"]
+        assert _loss_change(result, "Train") != 0
+
+
+def _loss_change(result, name):
+    losses = [result["metrics"]["dense"]["loss"], *(stage["metrics"]["loss"] for stage in result["stages"])]
+    index = [stage["name"] for stage in result["stages"]].index(name)
+    return losses[index + 1] - losses[index]
 
 
 def _survivors(whole, cut, axis):

@@ -13,6 +13,7 @@ TOGETHER = [
     ("Llama", "neurons heads layers hidden rotate masks int4 offload packed gguf"),
     ("Llama", "neurons heads layers hidden rotate 2:4 LoRA offload packed gguf"),
     ("Qwen2-MoE", "neurons heads layers experts rotate 2:4 int4 offload packed"),
+    ("Llama", "int4 LoRA"),
     ("ViT", "rotate onnx"),
     ("Qwen2-MoE", "experts masks LoRA"),
     ("BERT", "neurons layers masks int4 offload packed onnx"),
@@ -24,7 +25,6 @@ TOGETHER = [
     ("T5", "neurons LoRA packed"),
 ]
 REFUSED = [
-    ("Llama", "int4 LoRA"),
     ("Mixtral", "experts hidden"),
     ("Mixtral", "experts gguf"),
     ("Mixtral", "experts onnx"),

@@ -90,7 +90,8 @@ def test_weights_that_turn_nan_never_replace_a_good_checkpoint(fit, monkeypatch)
 
 
 @pytest.mark.slow
-def test_a_run_outlives_its_wandb_service(in_a_process):
+def test_a_run_outlives_its_wandb_service(in_a_process, monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # or it would use the one that an earlier test started
     run = in_a_process(*STOPPABLE, "--trainer.logger=true", "--trainer.max_steps=40", LOSE_WANDB_AT="0.1")
     assert (run.returncode, run.stderr.count("W&B failed")) == (0, 1), run.stderr
     result = json.loads(Path("out/result.json").read_text())

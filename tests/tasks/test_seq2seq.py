@@ -93,7 +93,7 @@ def test_speech(fit, whisper, repository):
     assert "data.language" in fit(*whisper, expect=2).err
     flags = [*whisper, "--data.language=en"]
     run = fit(
-        *flags, f"--config={repository / 'configs/best.yaml'}", "--trainer.max_steps=60", "--model.learning_rate=0.1"
+        *flags, f"--config={repository / 'configs/best.yaml'}", "--trainer.max_steps=120", "--model.learning_rate=0.04"
     )
     assert run.result["metrics"]["dense"]["wer"] >= 1
     assert run.result["metrics"]["final"]["wer"] == 0

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.core.precision import Compute, has_fast_bf16, linear
+from prunelab.core.precision import Compute, linear
 from prunelab.models.batches import real_tokens, without_padding
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
@@ -75,6 +75,7 @@ class Layer:
         stream_side: A reader's inputs, or a writer's outputs.
         costs: For each axis of its other side.
         is_measured: Whether its harm is on the scale of the model's loss, and so compares with other layers'.
+        bf16: Whether its trial rotations may be that rough. They only serve to choose.
     """
 
     target: Target
@@ -82,11 +83,12 @@ class Layer:
     stream_side: Side
     costs: Tensor
     is_measured: bool
+    bf16: bool = False
 
     def rotated(self, matrix: Tensor, rotation: Tensor) -> Tensor:
-        """Roughly, as it only serves to choose. `matrix` is the weight, or a slice of it that spans the stream."""
-        matrix, device = matrix.to(rotation), rotation.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bf16(device)):
+        """`matrix` is the weight, or a slice of it that spans the stream."""
+        matrix = matrix.to(rotation)
+        with torch.autocast(rotation.device.type, torch.bfloat16, enabled=self.bf16):
             product = rotation.T @ matrix if self.gain is None else (matrix * self.gain.to(matrix)) @ rotation
         return product.float()
 
