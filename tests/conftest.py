@@ -2,9 +2,6 @@ import gc
 import os
 from pathlib import Path
 
-from prunelab.evaluation import continuations
-from prunelab.study import page
-
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "false"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -16,6 +13,8 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from prunelab.cli import main
+from prunelab.evaluation import continuations
+from prunelab.study import page
 from tests.support import BYTE_TEXT, WORDS, Outcome, sentences, tiny_lm
 
 
