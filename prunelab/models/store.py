@@ -58,10 +58,10 @@ class WeightStore:
         """One block on the device. By default its 16-bit tensors are in fp32 meanwhile, and changes to it are kept."""
         if self.on_disk:
             trim_heap()
-            for tensor in _tensors(following) if following else ():
+            for tensor in tensors_of(following) if following else ():
                 read_ahead(tensor)
         widened = dict.fromkeys(HALF_DTYPES, torch.float32) if widens else {}
-        return self._lent(_tensors(block), widened, changes, copy=self.on_disk)
+        return self._lent(tensors_of(block), widened, changes, copy=self.on_disk)
 
     @contextmanager
     def whole(
@@ -76,8 +76,8 @@ class WeightStore:
         with gathered(self.network, self.keeper() if self.by_blocks else None):
             visit = self.by_blocks and dtype is None
             blocks = find_blocks(self.network) if visit or recomputed_in else []
-            staying = {tensor for block in blocks for tensor in _tensors(block)} if visit else set()
-            moving = [tensor for tensor in _tensors(self.network) if tensor not in staying]
+            staying = {tensor for block in blocks for tensor in tensors_of(block)} if visit else set()
+            moving = [tensor for tensor in tensors_of(self.network) if tensor not in staying]
             widened = dict.fromkeys((*HALF_DTYPES, torch.float32), dtype) if dtype else {}
             forwards = {b: partial(self._visit, b, b.forward, recomputed_in or nullcontext) for b in blocks}
             with self._lent(moving, widened, changes), method_replaced("forward", forwards):
@@ -128,7 +128,7 @@ class WeightStore:
 def spill_weights(network: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Move a network's weights to disk, one at a time, and give its floats `dtype` on the way."""
     spill = Spill()
-    for tensor in _tensors(network):
+    for tensor in tensors_of(network):
         wanted = (dtype or tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         if wanted != tensor.dtype or not is_spilled(tensor):
             tensor.data = spill(tensor, wanted)
@@ -154,5 +154,5 @@ def sharing_copy(network: nn.Module) -> nn.Module:
     return deepcopy(network, shared)
 
 
-def _tensors(module: nn.Module) -> list[Tensor]:
+def tensors_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]

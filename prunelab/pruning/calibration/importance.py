@@ -20,7 +20,7 @@ from prunelab.models.sampling import draw
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
 
-_FLOOR = 0.3  # added to each output's importance, as a share of the mean: a rare feature may not have fired
+OUTPUT_FLOOR = 0.3  # added to each output's importance, as a share of the mean: a rare feature may not have fired
 _CORRELATION_TRUST = 0.9
 _EVENING_FLOOR = 0.1
 
@@ -60,9 +60,9 @@ def _damped(moments: Tensor | None, device: torch.device) -> Tensor | None:
     if moments is None or not moments.any():
         return None
     if moments.ndim == 1:
-        return moments.to(device) / moments.mean() + _FLOOR
+        return moments.to(device) / moments.mean() + OUTPUT_FLOOR
     moments = moments.to(device) / moments.diagonal().mean()
-    return torch.diagonal_scatter(moments * _CORRELATION_TRUST, moments.diagonal() + _FLOOR)
+    return torch.diagonal_scatter(moments * _CORRELATION_TRUST, moments.diagonal() + OUTPUT_FLOOR)
 
 
 def measure_importance(

@@ -13,14 +13,13 @@ from prunelab.core.precision import Compute, linear
 from prunelab.models.batches import real_tokens, without_padding
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
-from prunelab.pruning.calibration.importance import Importance
+from prunelab.pruning.calibration.importance import OUTPUT_FLOOR, Importance
 from prunelab.pruning.calibration.observation import gather, settled, trace
 from prunelab.pruning.calibration.segments import Segment, count_segments, walk
 from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
 from prunelab.pruning.rotation.stream import Norm, Stream
 
 _DAMPING = 0.1  # of the median diagonal entry
-_FLOOR = 0.3  # of the mean, for an output that may not have fired
 
 Keep = Callable[[Tensor], Tensor]
 
@@ -128,7 +127,9 @@ def gather_moments(
                 if target in readers:
                     norm = readers[target]
                     energy = torch.ones(target.parts()[0].shape[0]) if measured is None else importance.energy(target)
-                    layer = Layer(target, norm.gain, sides[norm], energy + _FLOOR * energy.mean(), measured is not None)
+                    layer = Layer(
+                        target, norm.gain, sides[norm], energy + OUTPUT_FLOOR * energy.mean(), measured is not None
+                    )
                     other = _as_side(layer.costs.to(compute.device), measured) if target.path in head_axes else None
                 else:
                     is_whole = measured is not None and measured.ndim == 2

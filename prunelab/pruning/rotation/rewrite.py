@@ -14,7 +14,7 @@ from prunelab.models.batches import call, moved, prediction, real_tokens, tensor
 from prunelab.models.blocks import find_blocks
 from prunelab.models.divergence import as_rows, gives_logits, kl_divergence, relative_error
 from prunelab.models.modes import substituted
-from prunelab.models.store import WeightStore
+from prunelab.models.store import WeightStore, tensors_of
 from prunelab.models.targets import Target
 
 Change = Callable[[Tensor], Tensor]
@@ -64,17 +64,17 @@ class Rewrite:
     @contextmanager
     def _tried(self, rounded: bool) -> Iterator[None]:
         network, blocks = self._store.network, find_blocks(self._store.network)
-        inside = {tensor for block in blocks for tensor in _tensors(block)}
+        inside = {tensor for block in blocks for tensor in tensors_of(block)}
 
         def substitution(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
             floats = [each for each in tensors if each.is_floating_point()]
             return substituted({each: self._value(each, rounded) for each in floats})
 
         with self._store.whole(), ExitStack() as undo, ExitStack() as visit:
-            undo.enter_context(substitution(each for each in _tensors(network) if each not in inside))
+            undo.enter_context(substitution(each for each in tensors_of(network) if each not in inside))
 
             def enter(block: nn.Module, args: Any) -> None:
-                visit.enter_context(substitution(_tensors(block)))
+                visit.enter_context(substitution(tensors_of(block)))
 
             for block in blocks:
                 undo.enter_context(block.register_forward_pre_hook(enter))
@@ -86,10 +86,6 @@ class Rewrite:
         for change in self._changes.get(parameter, ()):
             value = change(value)
         return (value.to(parameter.dtype).to(original.dtype) if rounded else value).contiguous()
-
-
-def _tensors(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -23,7 +23,9 @@ from prunelab.pruning.rotation.rewrite import Outputs, Rewrite
 from prunelab.pruning.rotation.stream import NotRotatableError, find_stream
 
 Part = TypeVar("Part", Heads, Neurons)
-Bases = dict[str, Tensor]  # the stream's rotation, its tied gain, and each part's change by the path of its writer
+Bases = dict[
+    str, Tensor
+]  # the stream's rotation, the harm that it leaves, and each part's change by the path of its writer
 
 _TOLERANCE = 2e-3
 _RATE = 0.1
