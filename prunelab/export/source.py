@@ -22,12 +22,11 @@ from prunelab.core.paging import VALUES_AT_ONCE, mapped_tensors
 from prunelab.export.packed import PACKED_WEIGHTS, read_stored
 from prunelab.finetune.extension import base_of
 from prunelab.models.blocks import is_rotated
-from prunelab.models.pretrained import read_config, weight_files
+from prunelab.models.pretrained import DRAFT_LAYER_KEYS, read_config, weight_files
 from prunelab.models.targets import bits_of
 from prunelab.runtime.packed_tensor import PackedTensor
 
 Stored = Mapping[str, Tensor | PackedTensor]
-_DRAFT_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Source:
     def drop_draft_layers(self) -> None:
         """The config of an export without them mustn't promise them."""
         for config in {id(each): each for each in (self.model.config, self.model.config.get_text_config())}.values():
-            config.update({key: 0 for key in _DRAFT_LAYER_KEYS if getattr(config, key, None)})
+            config.update({key: 0 for key in DRAFT_LAYER_KEYS if getattr(config, key, None)})
 
     def add_unused_to(self, export: Path) -> None:
         """transformers can't be given them, since it would rename some."""

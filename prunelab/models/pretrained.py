@@ -30,6 +30,7 @@ from prunelab.core.paging import Spill, mapped_tensors, spilling
 # On a GPU, transformers would download kernels and swap them in for whole layers, which hooks can't see into.
 _NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
 GGUF_CONFIG_KEY = "prunelab.config"  # config.json, inside a GGUF file
+DRAFT_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
 _trusted = ContextVar("trusted", default=False)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
@@ -141,6 +142,12 @@ def has_safetensors(name: str, revision: str | None) -> bool:
         return any(has_file(name, file, revision) for file in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
     except OSError as error:
         raise InputError(f"model.network is {name}, which can't be looked up: {first_line(error, 2)}") from error
+
+
+def has_draft_head(network: object) -> bool:
+    """For speculative decoding. transformers doesn't load it, so only the config tells."""
+    configs = (network.config, network.config.get_text_config()) if isinstance(network, PreTrainedModel) else ()
+    return any(getattr(config, key, None) for config in configs for key in DRAFT_LAYER_KEYS)
 
 
 def embeds_sentences(network: object) -> bool:

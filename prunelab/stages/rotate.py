@@ -15,7 +15,7 @@ from prunelab.core.progress import progress_bar, timing
 from prunelab.models.batches import first_samples, main_input, split_by_tokens
 from prunelab.models.blocks import find_blocks, remember_rotation
 from prunelab.models.modes import calibrating
-from prunelab.models.pretrained import embeds_sentences
+from prunelab.models.pretrained import embeds_sentences, has_draft_head
 from prunelab.models.scope import Selection
 from prunelab.models.targets import Target
 from prunelab.models.weights import adapted_layers, quantised_layers
@@ -168,6 +168,8 @@ class Rotate(Stage):
             raise NotRotatableError("it has quantised layers or peft's adapters")
         if embeds_sentences(model):
             raise NotRotatableError("that would change the hidden states that its modules.json pools")
+        if self.optional and has_draft_head(model):
+            raise NotRotatableError("its draft head would be lost. Set pruning.rotate=true if you don't need that")
         selection = self._aimed.selection
         chosen, usual = (context.scopes[each].targets for each in (selection, Selection()))
         if selection.exclude or {each.path for each in usual} - {each.path for each in chosen}:

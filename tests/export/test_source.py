@@ -50,6 +50,13 @@ def test_they_last_through_a_packed_export_and_a_second_run(fit, source):
     assert all(torch.equal(found[name], expected[name]) for name in (NORM, DRAFT))
 
 
+def test_auto_doesnt_rotate_at_the_cost_of_a_draft_head(fit, source):
+    (source / "modules.json").unlink()
+    run = fit(f"--model.network={source}", "--trainer.max_steps=0", "--pruning.rotate=auto")
+    assert "draft head" in run.result["stages"][0]["details"]["skipped"]
+    assert torch.equal(run.weights[DRAFT], load_file(source / "model.safetensors")[DRAFT])
+
+
 def test_save_keeps_them_too_until_they_no_longer_fit(source, tmp_path):
     network = transformers.AutoModelForCausalLM.from_pretrained(source)
     prune(network, sparsity=0.5)
