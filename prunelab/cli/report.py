@@ -1,7 +1,7 @@
 """prunelab report: compare runs."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from prunelab.core.errors import InputError, printable
 from prunelab.core.files import atomic
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.result import RunResult
-from prunelab.study.comparison import compare, find_runs, trainings_of
+from prunelab.study.comparison import Comparison, compare, find_runs, trainings_of
 from prunelab.study.entries import COSTS, Entry
 from prunelab.study.figures import draw_comparisons
 from prunelab.study.pivot import pivots
@@ -31,35 +31,52 @@ _TABLES = {".md": as_markdown, ".csv": as_csv, ".tex": as_latex}
 _SHEETS = {".md": sheets_as_markdown, ".csv": sheets_as_csv, ".tex": sheets_as_latex}
 _FIGURES = (".png", ".pdf")
 
+_Report = tuple[list[Comparison], Callable[[str], str]]  # what to draw, and the tables' text for a file's ending
+
 
 def run(command: str, description: str, args: Sequence[str]) -> None:
     options = _options(command, description, args)
     runs = find_runs(options.runs, options.labels)
-    is_pivot = bool(options.rows or options.columns or options.against)
-    draws = any(path.suffix.lower() in _FIGURES for path in options.output)
-    if len(options.metric) > 1 and not is_pivot:
-        raise InputError("Several metrics need a table with --rows, such as --rows pruning.method.")
-    drawn = next((metric for metric in options.metric if not (is_pivot and metric in COSTS)), None)
-    comparisons = compare(runs.values(), drawn) if draws or not is_pivot else []
-    sheets = _sheets(runs, options) if is_pivot else []
-    if len(comparisons) > 1 and not is_pivot:
-        print(f"These runs were scored under {len(comparisons)} protocols, so each has a table of its own.")
-    for comparison in comparisons if not is_pivot else ():
-        titles, *rows = cells(comparison)
-        print_columns(titles, rows)
-        print(printable(caption(comparison)))
-    is_pair = sum(len(comparison.rows) for comparison in comparisons) == 2
-    for sheet in sheets if is_pivot or not is_pair else _pair(runs, options):
-        print_columns(sheet.titles(), [[*row, *(cell.text for cell in own)] for row, own in sheet.rows.items()])
-        print(printable(sheet.caption))
+    is_pivot = options.rows or options.columns or options.against
+    comparisons, tables = _pivot_report(runs, options) if is_pivot else _plain_report(runs, options)
     for path in options.output:
         kind = path.suffix.lower()
         if kind in _FIGURES:
             draw_comparisons(comparisons, path, options.log)
         else:
             with atomic(path) as partial:
-                partial.write_text(_SHEETS[kind](sheets) if is_pivot else _TABLES[kind](comparisons), encoding="utf-8")
+                partial.write_text(tables(kind), encoding="utf-8")
         print(f"Wrote {path}")
+
+
+def _plain_report(runs: dict[Path, RunResult], options: argparse.Namespace) -> _Report:
+    if len(options.metric) > 1:
+        raise InputError("Several metrics need a table with --rows, such as --rows pruning.method.")
+    comparisons = compare(runs.values(), next(iter(options.metric), None))
+    if len(comparisons) > 1:
+        print(f"These runs were scored under {len(comparisons)} protocols, so each has a table of its own.")
+    for comparison in comparisons:
+        titles, *rows = cells(comparison)
+        print_columns(titles, rows)
+        print(printable(caption(comparison)))
+    if sum(len(comparison.rows) for comparison in comparisons) == 2:
+        _print_sheets(_pair(runs, options))
+    return comparisons, lambda kind: _TABLES[kind](comparisons)
+
+
+def _pivot_report(runs: dict[Path, RunResult], options: argparse.Namespace) -> _Report:
+    draws = any(path.suffix.lower() in _FIGURES for path in options.output)
+    drawn = next((metric for metric in options.metric if metric not in COSTS), None)
+    comparisons = compare(runs.values(), drawn) if draws else []
+    sheets = _sheets(runs, options)
+    _print_sheets(sheets)
+    return comparisons, lambda kind: _SHEETS[kind](sheets)
+
+
+def _print_sheets(sheets: Sequence[Sheet]) -> None:
+    for sheet in sheets:
+        print_columns(sheet.titles(), [[*row, *(cell.text for cell in own)] for row, own in sheet.rows.items()])
+        print(printable(sheet.caption))
 
 
 def _entries(runs: dict[Path, RunResult]) -> list[Entry]:

@@ -6,7 +6,6 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,11 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     version = defaults_version(name, folder, options.storage)
     sample = _sample_trial(sweep, version)
     _check_grid(sweep, version, folder)
-    trials = Trials(sweep, name, folder, options.storage, partial(_definition, version=version))
+
+    def define(defined: Sweep) -> dict[str, Any]:
+        return _definition(defined, sample if defined is sweep else _sample_trial(defined, version))
+
+    trials = Trials(sweep, name, folder, options.storage, define)
     started = {
         run_folder(folder, number_of(trial), seed): trial.user_attrs["values"]
         for trial in trials.all
@@ -162,9 +165,8 @@ def _print_best(values: dict[Path, float], maximises: bool) -> None:
         print(f"Best: {best}" + f" ({protocol})" * bool(protocol))
 
 
-def _definition(sweep: Sweep, version: int) -> dict[str, Any]:
+def _definition(sweep: Sweep, cli: PrunelabCLI) -> dict[str, Any]:
     """What must stay the same for a sweep to go on. It doesn't depend on which of the data files exist yet."""
-    cli = _sample_trial(sweep, version)
     if sweep.metric and not cli.settings["evaluate"]["enabled"]:
         raise InputError("evaluate.enabled is false, so the sweep would have nothing to choose by. Leave it out.")
     if sweep.halving and cli.settings["lottery"] and cli.settings["trainer"]["val_check_interval"] is None:

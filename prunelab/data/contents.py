@@ -47,7 +47,7 @@ class Contents(ABC):
 
     def __init__(self, data: "SplitData") -> None:
         splits = ("train", "validation", "test", "calibration", "replay")
-        self.names = {split: name_of(f"{key_of(split)}", getattr(data, split)) for split in splits}
+        self.names = {split: name_of(key_of(split), getattr(data, split)) for split in splits}
         self.subset, self.sampling, self.encoding = data.subset, data.calibration_sampling, data.encoding
         check_encoding(self.encoding)
         check_choice("data.calibration_sampling", self.sampling, Sampling)

@@ -47,7 +47,7 @@ def choose_sources(
         if name is None:
             continue
         if name not in offered:
-            offered[name] = open_splits(f"{key_of(split)}", name)
+            offered[name] = open_splits(key_of(split), name)
         wanted = "train" if split in ("calibration", "replay") else "test" if split.startswith(FURTHER) else split
         source = offered[name].get(wanted) or offered[name].get(UNSPLIT)
         if not source:

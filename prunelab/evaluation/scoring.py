@@ -46,7 +46,12 @@ class Scorer:
     """Accumulates a task's loss and metrics, and the KL divergence from a dense network if given one."""
 
     def __init__(
-        self, task: Task, device: torch.device, dense: nn.Module | None = None, processes: Processes = ALONE
+        self,
+        task: Task,
+        device: torch.device,
+        dense: nn.Module | None = None,
+        processes: Processes = ALONE,
+        keeps_windows: bool = False,
     ) -> None:
         self.task = task
         self.processes = processes
@@ -54,7 +59,7 @@ class Scorer:
         means = device if device.type == "cuda" else "cpu"  # not every accelerator has float64
         self.loss = WeightedMean().to(means)
         self.divergence = WeightedMean().to(means)
-        self.windows = WindowLosses() if type(task) is CausalLM else None  # a subclass may have another loss
+        self.windows, self._keeps_windows = WindowLosses(), keeps_windows
         self.device = device
         self.sequence_metrics: dict[str, Metric] = {}
         self.metrics = {
@@ -69,17 +74,17 @@ class Scorer:
             for outputs, labels in self.task.predict_in_parts(network, batch):
                 if not len(labels):
                     continue
-                if self.windows is None:
-                    loss = self.task.loss(outputs, labels)
-                else:
+                if type(self.task) is CausalLM:  # a subclass may have another loss
                     token_losses.append(functional.cross_entropy(outputs.float(), labels, reduction="none"))
                     loss = token_losses[-1].mean()
+                else:
+                    loss = self.task.loss(outputs, labels)
                 self.loss.update(loss, len(labels))
                 for metric in self.metrics.values():
                     metric.update(*((loss, len(labels)) if isinstance(metric, WeightedMean) else (outputs, labels)))
                 if dense_rows is not None:
                     self.divergence.update(kl_divergence(outputs, dense_rows.take(len(outputs))), len(labels))
-        if self.windows is not None and token_losses:
+        if self._keeps_windows and token_losses:
             self.windows.add_batch(batch, token_losses)
         if self.prepare(network):
             with FastProducts():
@@ -148,7 +153,7 @@ def score(
 
     `windows` gets a language model's loss on each window.
     """
-    scorer = Scorer(task, store.device, dense, processes)
+    scorer = Scorer(task, store.device, dense, processes, keeps_windows=windows is not None)
     scorer.prepare(store.network)
     own = islice(batches, processes.index, None, processes.count)
     placed = (
@@ -166,7 +171,7 @@ def score(
         for batch in placed:
             scorer.update(store.network, batch)
     if windows is not None:
-        for share in processes.gather(scorer.windows or WindowLosses()):
+        for share in processes.gather(scorer.windows):
             for window, (loss, tokens) in share.items():
                 windows.add(window, loss, tokens)
     return scorer.compute()

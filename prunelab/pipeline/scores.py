@@ -98,7 +98,9 @@ class Scores:
         with self._folder.phase("evaluate"):
             batches = evaluation.batches(trainer, self._module, self._data, split)
             windows = defaultdict[str, WindowLosses](WindowLosses)
-            figures = evaluation.score(module, batches, trainer, name, dense, windows[split])
+            figures = evaluation.score(
+                module, batches, trainer, name, dense, windows[split] if split == "test" else None
+            )
             if figures is None:
                 note(f"The data has no {split} split, so metrics.{name} is missing")
                 return {}

@@ -163,6 +163,6 @@ class Prune(PruneArguments, Stage):
 
     @property
     def width_multiple(self) -> int:
-        pattern = self.settings.pattern
+        pattern = cast(Pattern, self.settings.pattern)
         sides = (pattern.height, pattern.width) if isinstance(pattern, Tiles) else ()
-        return math.lcm(*filter(None, sides), getattr(pattern, "m", 1), GROUP if self.quantize else 1)
+        return math.lcm(*filter(None, sides), pattern.group_size or 1, GROUP if self.quantize else 1)

@@ -111,7 +111,11 @@ def is_pretrained(result: RunResult) -> bool:
 def setting(settings: Mapping[str, Any], key: str) -> str:
     """As a table shows it."""
     value = settings.get(key, _USUAL.get(key, "default"))
-    return f"{value:.4g}" if isinstance(value, float) else re.sub(r"^(prunelab|torch)\.(\w+\.)*", "", str(value))
+    return f"{value:.4g}" if isinstance(value, float) else without_library(str(value))
+
+
+def without_library(name: str) -> str:
+    return re.sub(r"^(prunelab|torch)\.(\w+\.)*", "", name)
 
 
 def find_runs(paths: Sequence[Path], labels: Sequence[str] = ()) -> dict[Path, RunResult]:

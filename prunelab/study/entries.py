@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from prunelab.runs.result import RunResult, headline_metrics, metric_parts
-from prunelab.study.comparison import DENSE_CONTROL, is_compressed, settings_of
+from prunelab.study.comparison import DENSE_CONTROL, is_compressed, settings_of, without_library
 from prunelab.study.protocols import protocol_of_metric
 
 COSTS = {"seconds": "Seconds", "peak_memory": "Peak GB"}
@@ -71,7 +71,7 @@ class Entry:
         if key == "pruning.sparsity":
             return self._size(value, pattern if with_pattern else "unstructured")
         if isinstance(value, str):
-            return re.sub(r"^(prunelab|torch)\.(\w+\.)*", "", value)
+            return without_library(value)
         return f"{value:.6g}" if isinstance(value, float) else "none" if value is None else json.dumps(value)
 
     def _size(self, sparsity: float | None, pattern: str) -> str:

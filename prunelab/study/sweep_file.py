@@ -46,11 +46,15 @@ class Sweep:
 
     def grid_point(self, number: int) -> dict[str, Any]:
         """The parameters' values. The last parameter changes fastest."""
-        indices = self._added_point(number) if self.earlier else []
-        for parameter in reversed(self.parameters) if not self.earlier else ():
+        indices = self._added_point(number) if self.earlier else self._plain_point(number)
+        return {each.name: (each.choices or [])[index] for each, index in zip(self.parameters, indices, strict=True)}
+
+    def _plain_point(self, number: int) -> list[int]:
+        indices: list[int] = []
+        for parameter in reversed(self.parameters):
             number, index = divmod(number, len(parameter.choices or ()))
             indices.insert(0, index)
-        return {each.name: (each.choices or [])[index] for each, index in zip(self.parameters, indices, strict=True)}
+        return indices
 
     def _added_point(self, number: int) -> list[int]:
         grids = [*map(self._indices_of, self.earlier), [list(range(len(p.choices or ()))) for p in self.parameters]]

@@ -36,6 +36,11 @@ def damped_correlation(inputs: "InputStatistics", damping: float) -> tuple[Tenso
     return (inputs.gram / scale).div_(scale[:, None]).fill_diagonal_(1), scale
 
 
+def upper_factor(inputs: "InputStatistics", damping: float) -> Tensor:
+    """The upper triangular R for which RRᵀ is the damped Gram matrix."""
+    return cholesky(inputs, inputs.gram.flip(0, 1), enough_damping(inputs, damping)).flip(0, 1)
+
+
 def cholesky(inputs: "InputStatistics", matrix: Tensor, damping: float = 0.0) -> Tensor:
     """Add `damping` times its mean diagonal to a form of the Gram matrix, in place, and factor it as LLᵀ.
 

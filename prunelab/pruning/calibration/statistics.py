@@ -13,7 +13,7 @@ from prunelab.core.distributed import Processes
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.precision import columns_of, wide_product
-from prunelab.pruning.calibration.damping import cholesky, enough_damping
+from prunelab.pruning.calibration.damping import enough_damping, upper_factor
 from prunelab.pruning.calibration.gradients import Fisher, Gradient, GradientSum
 
 T = TypeVar("T")
@@ -153,7 +153,7 @@ class InputStatistics:
         """The upper triangular U for which UᵀU is the inverse of `damped_gram`. Other layers may share it."""
 
         def compute() -> Tensor:
-            upper = cholesky(self, self.gram.flip(0, 1), enough_damping(self, damping)).flip(0, 1)
+            upper = upper_factor(self, damping)
             return torch.linalg.solve_triangular(upper, torch.eye(len(upper), device=upper.device), upper=True)
 
         return self.shared(("inverse factor", damping), compute)

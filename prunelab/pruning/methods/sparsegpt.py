@@ -10,7 +10,7 @@ from prunelab.core.errors import check_at_least
 from prunelab.core.grids import GROUP, Grid
 from prunelab.core.precision import linear
 from prunelab.models.targets import zero_outside
-from prunelab.pruning.calibration.damping import cholesky, enough_damping
+from prunelab.pruning.calibration.damping import upper_factor
 from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
 from prunelab.pruning.methods.base import Method
 from prunelab.pruning.patterns.quota import Quota
@@ -52,7 +52,7 @@ class SparseGPT(Method):
 
     def _sweep(self, weight: Tensor, inputs: InputStatistics, quota: Quota, grid: Grid | None) -> tuple[Tensor, Tensor]:
         """With a grid, each survivor is also rounded in its turn, and the later inputs make up for that too."""
-        factor = inputs.shared(self, lambda: self._upper_factor(inputs))
+        factor = inputs.shared(self, lambda: upper_factor(inputs, self.damping))
         pattern = quota.pattern
         groups = (
             pattern if isinstance(pattern, NOfM) and quota.count >= round(pattern.sparsity * weight.numel()) else None
@@ -86,10 +86,6 @@ class SparseGPT(Method):
             solved[:, block], mask[:, block] = values.T, keep.T
             carried[:, rest] += linear(weight[:, block] - solved[:, block], factor[block, rest].T)
         return solved, mask
-
-    def _upper_factor(self, inputs: InputStatistics) -> Tensor:
-        lower = cholesky(inputs, inputs.gram.flip(0, 1), enough_damping(inputs, self.damping))
-        return lower.flip(0, 1)
 
 
 def _compensate(values: Tensor, keep: Tensor, inverse: Tensor, groups: NOfM | None) -> None:

@@ -21,6 +21,12 @@ from prunelab.pruning.shrinking.units import RankedAhead, Transformer, Unavailab
 _NOT_BY_LAYER = re.compile(r"_ids?$|_tokens$|^architectures$|^(conv|tdnn|_?out|stage)_|_size$|_section$")
 
 
+def passed_on(like: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A block's input, in the form of its output `like`."""
+    hidden = first_tensor((args, kwargs))
+    return hidden if isinstance(like, Tensor) else (hidden, *like[1:])
+
+
 class Layers(RankedAhead):
     name = "layers"
 
@@ -74,8 +80,7 @@ class Layers(RankedAhead):
     @contextmanager
     def silenced(self, kept: Kept) -> Iterator[None]:
         def pass_on(block: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            hidden = first_tensor((args, kwargs))
-            return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+            return passed_on(output, *args, **kwargs)
 
         with ExitStack() as hooks:
             for index in set(range(self.size)) - set(kept[self.place]):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from prunelab.compat.torch import tree_map_only
 from prunelab.core.errors import InputError
 from prunelab.core.progress import progress_bar
-from prunelab.models.batches import first_samples, first_tensor, moved
+from prunelab.models.batches import first_samples, moved
 from prunelab.models.modes import method_replaced
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.gradients import Calibration, measure_gradients
@@ -20,7 +20,7 @@ from prunelab.pruning.calibration.observation import gather, trace
 from prunelab.pruning.calibration.statistics import InputStatistics, Needs, Statistic
 from prunelab.pruning.methods.unit_method import Score, Stack, UnitMethod, UnitWeights
 from prunelab.pruning.shrinking.base import ShrinkingContext
-from prunelab.pruning.shrinking.depth import Layers
+from prunelab.pruning.shrinking.depth import Layers, passed_on
 from prunelab.pruning.shrinking.width import Width
 
 
@@ -85,7 +85,7 @@ def choose_layers(method: UnitMethod, layers: Layers, size: int, context: Shrink
 
 class _Stack(Stack):
     def __init__(self, layers: Layers, context: ShrinkingContext) -> None:
-        self._blocks, self._context = layers.blocks, context
+        self._layers, self._blocks, self._context = layers, layers.blocks, context
         self._compute = context.compute_for(layers.model.landmarks())
 
     def __len__(self) -> int:
@@ -108,14 +108,14 @@ class _Stack(Stack):
         """The blocks before a candidate give what they gave before, so they only run once."""
         outputs: dict[nn.Module, Any] = {}
 
-        def remember(block: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            output = _passed_on(output, *args, **kwargs) if self._blocks.index(block) in removed else output
-            outputs[block] = _copied(output)
-            return output
+        kept = [index for index in range(len(self)) if index not in removed]
 
-        with ExitStack() as hooks, self._compute.forward():
+        def remember(block: nn.Module, args: Any, output: Any) -> None:
+            outputs[block] = _copied(output)
+
+        with self._layers.silenced({self._layers.place: kept}), ExitStack() as hooks, self._compute.forward():
             for block in self._blocks:
-                hooks.enter_context(block.register_forward_hook(remember, with_kwargs=True))
+                hooks.enter_context(block.register_forward_hook(remember))
             self._context.loss(batch)
         losses = []
         for candidate in candidates:
@@ -124,7 +124,7 @@ class _Stack(Stack):
                 if index < candidate:
                     forwards[block] = partial(_copied, outputs[block])
                 elif index == candidate or index in removed:
-                    forwards[block] = partial(_passed_on, outputs[block])
+                    forwards[block] = partial(passed_on, outputs[block])
             with method_replaced("forward", forwards), self._compute.forward():
                 losses.append(float(self._context.loss(batch)))
         return losses
@@ -132,8 +132,3 @@ class _Stack(Stack):
 
 def _copied(output: Any, /, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, torch.clone, output)
-
-
-def _passed_on(like: Any, /, *args: Any, **kwargs: Any) -> Any:
-    hidden = first_tensor((args, kwargs))
-    return hidden if isinstance(like, Tensor) else (hidden, *like[1:])
