@@ -15,9 +15,10 @@ MASKING = [
     {"method": "RIA", "allocation": "AlphaPruning"},
     {"method": "PrunerZero"},
     {"method": "DSnoT"},
-    {"method": {"class_path": "WandaPlusPlus", "init_args": {"rounds": 1, "samples": 2}}},
     {"method": "Thanos"},
     {"method": {"class_path": "ALPS", "init_args": {"iterations": 6}}},
+    # Last, as offloading can change the last bit of what it fits, and ALPS would magnify that.
+    {"method": {"class_path": "WandaPlusPlus", "init_args": {"rounds": 1, "samples": 2}}},
 ]
 UNITS = [("layers", "SLEB"), ("neurons", "FLAP"), ("neurons", "Taylor"), ("heads", "Taylor")]
 
@@ -41,6 +42,4 @@ def test_every_baseline_runs_in_turn(name, tmp_path, monkeypatch):
     parameters = [each["parameters"] for each in reports[: len(cuts)]]
     assert parameters == sorted(set(parameters), reverse=True)
     held, offloaded = (load_file(f"{run}/model/model.safetensors") for run in ("none", "disk"))
-    for key, weight in held.items():  # the iterative solvers magnify the last digits
-        assert torch.equal(weight == 0, offloaded[key] == 0)
-        assert (weight - offloaded[key]).norm() <= 1e-4 * weight.norm()
+    torch.testing.assert_close(offloaded, held)
