@@ -4,11 +4,12 @@ parameters:
   pruning:
     values:
       - configs/best.yaml
+      - {method: ALPS}
+      - {method: ADMM}
+  config:
+    value:
+      model: {network: HuggingFaceTB/SmolLM2-135M}
+      pruning: {pattern: "2:4"}
+      evaluate: {tasks: [arc_easy, piqa, lambada_openai], task_path: runs/leaderboard/tasks, task_samples: 150}
   seed_everything: {values: [1, 2]}
-command:
-  - prunelab
-  - fit
-  - --config=experiments/leaderboard/protocol.yaml
-  - --model.network=HuggingFaceTB/SmolLM2-135M
-  - --pruning.pattern=2:4
-  - ${args}
+command: [prunelab, fit, --config, experiments/leaderboard/protocol.yaml, "${args}"]

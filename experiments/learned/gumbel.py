@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from experiments.wikitext import load_model
 from prunelab.compat.overrides import overridden
+from prunelab.pruning import journal
 from prunelab.pruning.learning import distilling
 from prunelab.pruning.learning.student import Student
 
@@ -72,6 +73,6 @@ def gumbel_choice():
     """The logits aren't saved, so a run that is killed starts its learning again."""
     with (
         overridden("Student", [(distilling, GumbelStudent)]),
-        overridden("SECONDS_BETWEEN_SAVES", [(distilling, math.inf)]),
+        overridden("SECONDS_BETWEEN_SAVES", [(journal, math.inf)]),
     ):
         yield

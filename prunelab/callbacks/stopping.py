@@ -1,7 +1,5 @@
 """Turn SIGTERM and Ctrl-C into a checkpoint and a clean stop."""
 
-import signal
-import threading
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from prunelab.callbacks.base import TrainingCallback
 from prunelab.compat.lightning import between_optimizer_steps, save_now, write_step_logs
 from prunelab.core.progress import say
+from prunelab.core.stopping import StopRequest
 from prunelab.training.data_parallel import processes_of
 
 
@@ -21,17 +20,14 @@ class StopCallback(TrainingCallback, Checkpoint):
     """
 
     def __init__(self) -> None:
-        self._asked = False
+        self._stop = StopRequest()
         self._handlers = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                self._handlers.callback(signal.signal, number, signal.getsignal(number))
-                signal.signal(number, lambda *_: self._ask(trainer))
+        self._handlers.enter_context(self._stop.listening())
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if between_optimizer_steps(trainer) and processes_of(trainer).any(self._asked):
+        if between_optimizer_steps(trainer) and processes_of(trainer).any(self._stop.is_made):
             if save_now(trainer):
                 say(f"Saved step {trainer.global_step}.")
             write_step_logs(trainer)  # Lightning would log this step next
@@ -39,18 +35,12 @@ class StopCallback(TrainingCallback, Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._handlers.close()
-        if processes_of(trainer).any(self._asked):
+        if processes_of(trainer).any(self._stop.is_made):
             raise KeyboardInterrupt
 
     def on_pause(self, trainer: Trainer) -> None:
-        if self._asked:
+        if self._stop.is_made:
             raise KeyboardInterrupt
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._handlers.close()
-
-    def _ask(self, trainer: Trainer) -> None:
-        if self._asked:
-            raise KeyboardInterrupt
-        self._asked = True
-        say("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")

@@ -15,8 +15,13 @@ from prunelab.core.errors import printable
 _SECONDS_BETWEEN_LINES = 60
 
 
+def is_first_process() -> bool:
+    """Of a run's. It alone speaks."""
+    return not any(int(os.environ.get(name) or 0) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+
+
 def say(message: str) -> None:
-    if not int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0):  # of several processes, the first speaks
+    if is_first_process():
         tqdm.write(printable(message), file=sys.stderr)
 
 

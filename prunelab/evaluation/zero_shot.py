@@ -2,14 +2,15 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from prunelab.compat.lm_eval import as_first_process, bars_replaced
+from prunelab.core.distributed import ALONE, Processes
 from prunelab.core.errors import InputError, first_line, nearest, required
 from prunelab.core.precision import FastProducts
 from prunelab.core.progress import PlainBar
@@ -65,7 +66,7 @@ class Suite:
             name: {"shots": task.config.num_fewshot or 0, "version": str(task.VERSION)} for name, task in tasks.items()
         }
 
-    def score(self, store: WeightStore, tokenizer: Any) -> dict[str, float]:
+    def score(self, store: WeightStore, tokenizer: Any, processes: Processes = ALONE) -> dict[str, float]:
         """Under `tasks.<task>.<metric>`, with lm-eval's names."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
@@ -85,6 +86,8 @@ class Suite:
             # that has no padding token one, which mustn't reach the export.
             with method_replaced("tie_weights", {network: lambda *_, **__: None}):
                 model = HFLM(network, tokenizer=deepcopy(tokenizer), batch_size=_BATCH_SIZE)
+            for name in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
+                vars(model)[name] = partial(_answered_together, getattr(model, name), processes)
             options = {"limit": self.limit, "bootstrap_iters": _BOOTSTRAP_ROUNDS, "log_samples": False}
             with nullcontext() if sys.stderr.isatty() else bars_replaced(PlainBar):
                 results = simple_evaluate(model, tasks=self.names, task_manager=self._manager, **options)["results"]
@@ -94,3 +97,8 @@ class Suite:
             for key, value in figures.items()
             if "," in key and not isinstance(value, str)
         }
+
+
+def _answered_together(answer: Callable[[Any], list[Any]], processes: Processes, requests: list[Any]) -> list[Any]:
+    own = processes.share(requests)
+    return [each for answers in processes.gather(answer(own) if own else []) for each in answers]

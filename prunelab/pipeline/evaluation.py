@@ -178,6 +178,5 @@ class Evaluation:
 
     def score_tasks(self, module: PrunableModule, trainer: Trainer) -> Figures:
         with isolate_rng():
-            return (
-                self.suite.score(module.store_on(trainer.strategy.root_device), module.tokenizer) if self.suite else {}
-            )
+            store = module.store_on(trainer.strategy.root_device)
+            return self.suite.score(store, module.tokenizer, processes_of(trainer)) if self.suite else {}

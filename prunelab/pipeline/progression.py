@@ -40,7 +40,7 @@ class Progression:
         self._scores, self._export, self._saved = scores, export, SavedModels(folder, runner)
         self.results = StageResults(folder.result, runner, scores)
         runner.context.fit = self._fit
-        runner.journals = folder.journal if self._trainer.world_size == 1 else None
+        runner.journals = folder.journal
 
         dense = self._stages.first_change
         self._own = {len(self._stages): self._latest_saved(dense, len(self._stages))}
@@ -55,6 +55,7 @@ class Progression:
         self._shared = SharedWork(shared_folder or Path(), self._fingerprints() if shared_folder else [], self._result)
         if self._folder.writes:
             migrate_journals(self._folder.journal)
+        self._runner.context.processes.wait()
         if module.keeps_dense:
             module.recipe.dense_copy(module.network)
         self._score_start()

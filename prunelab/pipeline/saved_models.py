@@ -28,6 +28,7 @@ class SavedModels:
         if self._folder.writes:
             content = {"pruning": self._runner.state_dict(), "network": self._runner.model.state_dict()}
             save_tensors(content, self.file(self._runner.done))
+        self._runner.context.processes.wait()
 
     def tidy(self) -> None:
         """Remove what the latest model makes needless. The dense model and those that trainings began with stay."""

@@ -114,7 +114,7 @@ class Training:
     def _follow_frozen_weights(self, module: PrunableModule, saved: SavedModels) -> None:
         masking, frozen = masking_of(self.trainer), self.frozen()
         file, stays = saved.file(masking.index), module.finetune.freezes_weights and not masking.policies
-        if stays and masking.index == 0 and not saved.is_intact(0):
+        if stays and masking.index == 0 and processes_of(module.trainer).any(not saved.is_intact(0)):
             saved.save()
         if frozen and self._folder.writes and fingerprint(file) != frozen["fingerprint"]:
             self._folder.result.mark_unrepeatable("its pruned model isn't bit for bit the one that training began on")

@@ -1,33 +1,44 @@
 """The finished parts of a pruning step, kept so that a run that is killed needn't do them again."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from prunelab.core.distributed import ALONE, Processes, Tensors
 from prunelab.core.files import check_version
 from prunelab.core.notes import note, reported_together
 from prunelab.core.saved import read_checked, save_tensors, streamed
+from prunelab.core.stopping import StopRequest
 from prunelab.pruning.calibration.segments import Segment
 from prunelab.pruning.masks import Masks, pack_bits, unpack_bits
 
 _FORMAT_VERSION = 1
+SECONDS_BETWEEN_SAVES = 600
 
 
 @dataclass(frozen=True)
 class Journal:
-    """With no folder, it keeps nothing."""
+    """With no folder, it keeps nothing. All processes must make the same calls. The first writes, and all read."""
 
     folder: Path | None = None
+    processes: Processes = ALONE
 
     def part(self, name: str) -> "Journal":
-        return Journal(self.folder and self.folder / name)
+        return Journal(self.folder and self.folder / name, self.processes)
 
     def recall(self, name: str) -> Iterable[tuple[str, Tensor]] | None:
         """What `record` kept under a name, if anything. Its notes are made again, and the random state is as it was."""
-        if self.folder is None or (saved := read_checked(path := self.folder / f"{name}.pt", "tensors")) is None:
+        if self.folder is None:
+            return None
+        path = self.folder / f"{name}.pt"
+        saved = read_checked(path, "tensors")
+        if self.processes.any(saved is None) or saved is None:
             return None
         check_version(saved["format_version"], _FORMAT_VERSION, str(path))
         torch.set_rng_state(saved["random"].clone())
@@ -35,29 +46,45 @@ class Journal:
             note(message, *layers)
         return streamed(path, "tensors")
 
-    def record(self, name: str, work: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+    def record(self, name: str, work: Callable[[], Tensors]) -> Tensors:
         with reported_together() as notes:
             tensors = work()
-        if self.folder is not None:
+        if self.folder is not None and self.processes.index == 0:
             content = {"tensors": tensors, "notes": notes, "random": torch.get_rng_state()}
             save_tensors({"format_version": _FORMAT_VERSION, **content}, self.folder / f"{name}.pt")
         return tensors
 
-    def once(
-        self, name: str, work: Callable[[], dict[str, Tensor]], keep: Callable[[Tensor], Tensor] = Tensor.clone
-    ) -> dict[str, Tensor]:
+    def once(self, name: str, work: Callable[[], Tensors], keep: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensors:
         """The result of `work`, from this attempt or an earlier one. `keep` copies a tensor out of its file."""
         saved = self.recall(name)
         return self.record(name, work) if saved is None else {key: keep(tensor) for key, tensor in saved}
 
-    def change_once(self, index: int, segment: Segment, masks: Masks, change: Callable[[], None]) -> None:
-        """Change a block's weights and masks, or take them from an earlier attempt that finished it."""
+    def each_once(self, jobs: Mapping[str, Callable[[], Tensors]], bar: Callable[..., Any]) -> list[Tensors]:
+        """`once` for jobs of about one size, which the processes divide among them."""
+        results, count = {}, self.processes.count
+        for name in jobs:
+            saved = self.recall(name)
+            if saved is not None:
+                results[name] = {key: tensor.clone() for key, tensor in saved}
+        waiting = [name for name in jobs if name not in results]
+        for names in bar([waiting[start : start + count] for start in range(0, len(waiting), count)]):
+            done = self.processes.divide([jobs[name] for name in names], [1] * len(names))
+            for name, tensors in zip(names, done, strict=True):
+                results[name] = self.record(name, tensors.copy)
+        return [results[name] for name in jobs]
+
+    def change_once(
+        self, index: int, segment: Segment, masks: Masks | None, change: Callable[[], Tensors | None]
+    ) -> Tensors:
+        """Change a block's weights and masks, or take them from an earlier attempt. Gives what `change` gave."""
         buffers = [buffer for target in segment.targets for buffer in target.module.buffers()]
         weights = {str(place): tensor.detach() for place, tensor in enumerate([*segment.own_parameters(), *buffers])}
+        own_masks = {} if masks is None else {target.path: masks[target.path] for target in segment.targets}
+        given: Tensors = {}
 
-        def work() -> dict[str, Tensor]:
-            change()
-            return weights | {target.path: pack_bits(masks[target.path]) for target in segment.targets}
+        def work() -> Tensors:
+            given.update(change() or {})
+            return weights | {path: pack_bits(mask) for path, mask in own_masks.items()} | given
 
         saved = self.recall(f"block-{index:03}")
         if saved is None:
@@ -65,5 +92,30 @@ class Journal:
         for key, tensor in saved or ():
             if key in weights:
                 weights[key].copy_(tensor)
+            elif key in own_masks:
+                own_masks[key].copy_(unpack_bits(tensor, own_masks[key].shape))
             else:
-                masks[key].copy_(unpack_bits(tensor, masks[key].shape))
+                given[key] = tensor.clone()
+        return given
+
+    @contextmanager
+    def checkpoints(self, name: str, state: Callable[[], Tensors]) -> Iterator[Callable[[], None]]:
+        """For a loop, which calls what this gives after each step. It records now and then, and before a stop."""
+        if self.folder is None:
+            yield lambda: None
+            return
+        stop, saved_at = StopRequest(), time.monotonic()
+
+        def after_step() -> None:
+            nonlocal saved_at
+            if not self.processes.any(stop.is_made or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES):
+                return
+            self.record(name, state)
+            saved_at = time.monotonic()
+            if self.processes.any(stop.is_made):
+                raise KeyboardInterrupt
+
+        with stop.listening():
+            yield after_step
+        if self.processes.any(stop.is_made):
+            raise KeyboardInterrupt

@@ -39,11 +39,16 @@ class Reconstruction:
 
 def reconstruct(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tensor | None) -> bool:
     """False if that did harm, and was undone. `metric` weighs the errors of the block's outputs."""
-    checked = range(0, len(segment.batches), math.ceil(len(segment.batches) / _BATCHES_CHECKED))
+    processes = segment.compute.processes
+    checked = range(0, len(segment.batches), math.ceil(len(segment.batches) * processes.count / _BATCHES_CHECKED))
     before = {parameter: parameter.detach().clone() for parameter in segment.own_parameters()}
-    error_before = sum(float(_error(segment, index, metric)) for index in checked)
+
+    def error() -> float:
+        return sum(processes.gather(sum(float(_error(segment, index, metric)) for index in checked)))
+
+    error_before = error()
     _fit(segment, masks, settings, metric)
-    if sum(float(_error(segment, index, metric)) for index in checked) <= _TOLERATED_RISE * error_before:
+    if error() <= _TOLERATED_RISE * error_before:
         return True
     for parameter, value in before.items():
         parameter.detach().copy_(value)
@@ -53,13 +58,15 @@ def reconstruct(segment: Segment, masks: Masks, settings: Reconstruction, metric
 def _fit(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tensor | None) -> None:
     """A masked weight gets no gradient, so it stays at zero."""
     keep = dict(pair for target in segment.targets for pair in target.held(masks[target.path].to(target.weight.device)))
-    parameters = segment.own_parameters()
+    parameters, processes = segment.own_parameters(), segment.compute.processes
+    # A step has a batch from each process. Adam then goes as far with the root of that factor (Malladi et al., 2022).
+    rate = settings.rate * math.sqrt(processes.count)
     groups = [
-        {"params": [parameter], "lr": settings.rate * (_mean_size(parameter) if parameter in keep else _VECTOR_SIZE)}
+        {"params": [parameter], "lr": rate * (_mean_size(parameter) if parameter in keep else _VECTOR_SIZE)}
         for parameter in parameters
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
-    steps = _shuffled(len(segment.batches), settings.passes)
+    steps = _shuffled(len(segment.batches), settings.passes * max(processes.gather(len(segment.batches))))
     warmup = max(1, round(_WARMUP_SHARE * len(steps)))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / warmup, (len(steps) - step) / (len(steps) - warmup + 1))
@@ -67,11 +74,13 @@ def _fit(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tenso
     with differentiating(segment.module, parameters):
         for index in steps:
             loss = _error(segment, index, metric)
-            if not loss.isfinite():
+            if processes.any(not loss.isfinite()):
                 raise FloatingPointError("The reconstruction loss is not finite. Lower pruning.reconstruction.rate.")
-            if not loss.requires_grad:  # none of the layers ran on this batch
+            if loss.requires_grad:
+                loss.backward()
+            elif processes.count == 1:  # none of the layers ran on this batch
                 continue
-            loss.backward()
+            processes.average_gradients(parameters)
             for weight, mask in keep.items():
                 if weight.grad is not None:
                     zero_outside(weight.grad, mask)
@@ -88,9 +97,10 @@ def _error(segment: Segment, index: int, metric: Tensor | None) -> Tensor:
         return relative_error(rows, dense, metric)
 
 
-def _shuffled(count: int, passes: int) -> list[int]:
+def _shuffled(count: int, steps: int) -> list[int]:
     generator = torch.Generator().manual_seed(0)
-    return [index for _ in range(passes) for index in torch.randperm(count, generator=generator).tolist()]
+    passes = [torch.randperm(count, generator=generator) for _ in range(math.ceil(steps / count))]
+    return torch.cat(passes)[:steps].tolist()
 
 
 def _mean_size(weight: Tensor) -> float:

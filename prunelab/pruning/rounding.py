@@ -1,8 +1,11 @@
 """Put pruned layers on an integer grid, under the masks that they have."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from prunelab.core.distributed import Tensors
 from prunelab.core.grids import GROUP, Grid
 from prunelab.core.notes import note
 from prunelab.models.targets import Target
@@ -61,6 +64,16 @@ def descended(aim: Tensor, rounded: Tensor, mask: Tensor, inputs: InputStatistic
 
 def round_segment(segment: Segment, masks: Masks, grid: Grid) -> None:
     parts = [part for target in off_grid(segment.targets, grid) for part in target.parts()]
-    for part, inputs in gather(segment, trace(segment, parts), Statistic.INPUT_GRAM) if parts else ():
-        part.assign(compensated(part.matrix(), masks.matrix(part), inputs, grid))
+    if not parts:
+        return
+
+    def rounded(part: Target, inputs: InputStatistics) -> Tensors:
+        weight = compensated(part.matrix(), masks.matrix(part), inputs, grid)
         inputs.report(part.name)
+        return {"weight": weight}
+
+    layout = trace(segment, parts)
+    jobs = (partial(rounded, part, inputs) for part, inputs in gather(segment, layout, Statistic.INPUT_GRAM))
+    costs = [part.size * part.shape[1] for part in layout.targets]
+    for part, result in zip(layout.targets, segment.compute.processes.divide(jobs, costs), strict=True):
+        part.assign(result["weight"].to(part.weight.device))

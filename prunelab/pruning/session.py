@@ -137,15 +137,14 @@ class PruningSession:
 
     def _calibration(self) -> tuple[list[Any], Compute]:
         workspace, settings, needs = self.workspace, self.settings, self.settings.needs
-        needs_more = settings.follows_dense or settings.weigh_outputs or settings.allocation.measures_importance
         by_sample = needs.by_sample or settings.method.refines
         batches, compute = working_batches(
             workspace.data.batches(settings.samples) if settings.calibrates else [],
             workspace.scopes[settings.selection],
             workspace.compute(settings.precision),
-            only_sums=not (needs_more or by_sample or needs.input_sums or needs.from_calibration),
             takes_gradients=bool(settings.reconstruction or needs.from_calibration),
             by_sample=by_sample,
+            can_share=needs.can_share and not settings.method.refines,
         )
         if not settings.runs_blocks:
             return batches, replace(compute, bf16=False)

@@ -4,24 +4,24 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
+from prunelab.core.distributed import Tensors
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute, is_finite
 from prunelab.core.progress import progress_bar, timing
 from prunelab.models.batches import split_by_tokens
-from prunelab.models.blocks import find_blocks
 from prunelab.models.modes import differentiating
 from prunelab.models.targets import Target
 from prunelab.pruning.allocations.base import Survey, unit_counts
 from prunelab.pruning.allocations.by_shape import Uniform
 from prunelab.pruning.calibration.batches import GRADIENT_STEP_TOKENS
 from prunelab.pruning.calibration.block import Block, BlockGradientSum, measure_block_gradients
-from prunelab.pruning.calibration.dense_targets import aim_at_dense
+from prunelab.pruning.calibration.dense_targets import Problem, aim_at_dense
 from prunelab.pruning.calibration.gradients import Calibration, Totals, measure_gradients
 from prunelab.pruning.calibration.importance import Importance, measure_importance
 from prunelab.pruning.calibration.observation import gather, trace
@@ -123,7 +123,7 @@ class PruningStep:
         if not settings.goes_by_blocks:
             layers = self.bar("Pruning", "layer", items=self._no_statistics(self.targets), total=len(self.targets))
             for target, inputs in layers:
-                self._solve(target, target.matrix(), inputs, counts[target], importance)
+                self._apply(target, self._solve(Problem(target, inputs), counts[target], importance))
             return
         total = count_segments(self.store.network, self.targets)
         with self._walk(settings.follows_dense) as segments:
@@ -136,12 +136,11 @@ class PruningStep:
         parts = [part for target in segment.targets for part in self.parts[target]]
         block = Block(segment, self.masks) if settings.method.refines else None
         self._measure_block_gradients(segment, settings.needs)
-        if settings.dense_targets:
-            layers = aim_at_dense(segment, trace(segment, parts), settings.needs.all)
-        else:
-            layers = ((t, t.matrix(), inputs) for t, inputs in self._statistics(segment, parts, settings.needs))
-        for target, weight, inputs in layers:
-            self._solve(target, weight, inputs, counts[target], importance)
+        for targets, problems in self._problems(segment, parts):
+            jobs = (partial(self._solve, each, counts[each.target], importance) for each in problems)
+            costs = [target.size * target.shape[1] for target in targets]
+            for target, solution in zip(targets, self.workspace.processes.divide(jobs, costs), strict=True):
+                self._apply(target, solution)
         with timing(self.seconds, "prune"):
             if block is not None:
                 self._refine(segment, block)
@@ -153,6 +152,17 @@ class PruningStep:
             if settings.fits_blocks and self.grid and settings.needs.gram:  # now, so the next block can make up for it
                 round_segment(segment, self.masks, self.grid)
 
+    def _problems(self, segment: Segment, parts: list[Target]) -> Iterator[tuple[list[Target], Iterator[Problem]]]:
+        """In sets whose members don't depend on each other's solutions."""
+        needs = self.settings.needs
+        if self.settings.dense_targets:
+            yield from aim_at_dense(segment, trace(segment, parts), needs.all)
+        elif needs.inputs:
+            layout = trace(segment, parts)
+            yield layout.targets, starmap(Problem, gather(segment, layout, needs.all))
+        else:
+            yield parts, starmap(Problem, self._no_statistics(parts))
+
     def _refine(self, segment: Segment, block: Block) -> None:
         with differentiating(segment.module, block.weights):
             self.settings.method.refine(block)
@@ -160,14 +170,14 @@ class PruningStep:
             raise FloatingPointError(f"{type(self.settings.method).__name__}.refine left weights that aren't finite.")
         block.apply_masks()
 
-    def _solve(
-        self, target: Target, weight: Tensor, inputs: InputStatistics, count: int, importance: Importance
-    ) -> None:
-        method, pattern = self.settings.method, self.pattern
+    def _solve(self, problem: Problem, count: int, importance: Importance) -> Tensors:
+        """The new mask and the new weight, as far as they change."""
+        method, pattern, target = self.settings.method, self.pattern, problem.target
         quota = Quota(pattern, count, self.masks.matrix(target))
         if count <= pattern.removed(quota.mask) and not self.settings.dense_targets:
-            return
-        inputs = self._with_gradients(target, inputs, self.settings.needs)
+            return {}
+        weight = problem.aim().float() if self.settings.dense_targets else problem.aim()
+        inputs = self._with_gradients(target, problem.inputs, self.settings.needs)
         with timing(self.seconds, "prune"):
             weight = weight if isinstance(method, ScoredMethod) else weight.float()  # the statistics' dtype
             rounds_now = self.grid and self.settings.needs.gram and not self.settings.fits_blocks
@@ -186,30 +196,26 @@ class PruningStep:
                     f"{type(method).__name__}.solve gave {target.name} a mask that {fault}. "
                     "Make it with quota.select(scores)."
                 )
+            solution = {"mask": mask}
             if not isinstance(method, ScoredMethod):
                 if not solved.isfinite().all():
                     raise FloatingPointError(f"{type(method).__name__} gave {target.name} weights that aren't finite.")
-                target.assign(compensated(solved * mask, mask, inputs, grid) if grid else solved)
-            self.masks.tighten(target, mask)
+                solution["weight"] = compensated(solved * mask, mask, inputs, grid) if grid else solved
         inputs.report(target.name)
+        return solution
+
+    def _apply(self, target: Target, solution: Tensors) -> None:
+        with timing(self.seconds, "prune"):
+            if "weight" in solution:
+                target.assign(solution["weight"].to(target.weight.device))
+            if "mask" in solution:
+                self.masks.tighten(target, solution["mask"])
 
     @cached_property
     def _importance(self) -> Importance:
         batches = list(split_by_tokens(self.batches, GRADIENT_STEP_TOKENS))
-        layers = {target.path: target for target in self.targets}
-        blocks = {str(index): block for index, block in enumerate(find_blocks(self.store.network))}
-
-        def measure() -> dict[str, Tensor]:
-            tracked = self.bar("Measuring importance", "batch", items=batches)
-            found = measure_importance(self.store, self.targets, tracked, self.compute)
-            by_block = {key: found.blocks[block] for key, block in blocks.items() if block in found.blocks}
-            return {target.path: moments for target, moments in found.outputs.items()} | by_block
-
-        named = self.journal.once("importance", measure, self.store.spiller() if self.store.on_disk else Tensor.clone)
-        importance = Importance(
-            {target: named[key] for key, target in layers.items() if key in named},
-            {block: named[key] for key, block in blocks.items() if key in named},
-        )
+        tracked = self.bar("Measuring importance", "batch", items=batches)
+        importance = measure_importance(self.store, self.targets, tracked, self.compute, self.journal)
         for target in self.targets:
             if not target.observable:
                 note("Importance is only measured for linear and convolution layers", target.name)
@@ -222,9 +228,10 @@ class PruningStep:
         return closing(walk(self.store, self.targets, self.batches, self.compute, follow_dense))
 
     def _measure_gradients(self, needs: Needs) -> None:
+        processes = self.compute.processes
         for kind in (kind for kind in needs.from_calibration if id(kind) not in self._totals):
             calibration = Calibration(self.store.network, self.batches, self.workspace.loss)
-            self._totals[id(kind)] = measure_gradients(kind, self.store, self.targets, calibration)
+            self._totals[id(kind)] = measure_gradients(kind, self.store, self.targets, calibration, processes)
 
     def _measure_block_gradients(self, segment: Segment, needs: Needs) -> None:
         for kind in needs.from_blocks:
@@ -245,6 +252,11 @@ class PruningStep:
         needs = Needs(asked)
         if (needs.runs_blocks or needs.from_calibration) and not self.batches:
             raise ValueError(f"{type(self.settings.allocation).__name__} reads statistics: set `calibrates = True`.")
+        if not needs.can_share and self.compute.processes.count > 1:
+            raise InputError(
+                f"{type(self.settings.allocation).__name__} reads a statistic that processes can't add up. "
+                "Name it in the method's `needs` too, or use one device."
+            )
         self._measure_gradients(needs)
         with self._walk(follow_dense=False) as segments:
             layers = self._watched(segments, needs) if needs.runs_blocks else self._no_statistics(self.targets)

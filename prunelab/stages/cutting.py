@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from prunelab.core.distributed import ALONE
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute
@@ -105,8 +106,7 @@ class Cutting(Stage):
         batches, compute = working_batches(
             self.calibration(context),
             context.scopes[context.usual],
-            context.compute(settings.precision),
-            only_sums=False,
+            replace(context.compute(settings.precision), processes=ALONE),  # until the units have been ranked
             takes_gradients=bool(settings.reconstruction or settings.needs.from_calibration),
             by_sample=settings.needs.by_sample,
         )

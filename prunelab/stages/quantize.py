@@ -132,7 +132,7 @@ def round_to_grid(context: Context, settings: Settings, batches: list[Any]) -> b
             target.assign(grid.nearest(target.matrix()))
         return True
     compute = context.compute(settings.precision)
-    batches, compute = working_batches(batches, scope, compute, only_sums=True, takes_gradients=False)
+    batches, compute = working_batches(batches, scope, compute, takes_gradients=False)
     compute = context.checked_precision(compute, settings.precision, targets, batches[0])
     journal = context.journal.part("rounding")
     with closing(walk(context.store, targets, batches, compute, follow_dense=False)) as segments:

@@ -197,7 +197,7 @@ class Rotate(Stage):
                 return rotator.principal_axes(moments, tied_gain)
             with timing(context.seconds, "prune"):
                 bar = partial(progress_bar, shown=context.show_progress)
-                return rotator.learn(moments, aim, tied_gain, self.passes, bar)
+                return rotator.learn(moments, aim, tied_gain, self.passes, context.journal, bar)
 
         bases = context.processes.first(context.journal.once("bases", choose))
         rewrite = rotator.rewrite(bases, tied_gain)
@@ -214,13 +214,14 @@ class Rotate(Stage):
         asked: Precision = self.calibration_precision or "auto"
         scope = context.scopes[Selection()]
         batches, compute = working_batches(
-            self.calibration(context), scope, context.compute(asked), only_sums=False, takes_gradients=True
+            self.calibration(context), scope, context.compute(asked), takes_gradients=True
         )
         compute = context.checked_precision(compute, asked, targets, batches[0])
         bar = partial(progress_bar, shown=context.show_progress)
         importance = Importance()
         if self._aim() and (context.plan.trained or not context.head_is_random):
-            importance = measure_importance(context.store, targets, bar("Weighing outputs", "batch", batches), compute)
+            tracked = bar("Weighing outputs", "batch", batches)
+            importance = measure_importance(context.store, targets, tracked, compute, context.journal)
         axes = {path: axes for heads in rotator.heads for path, axes in heads.axes.items()}
         calibrating_bar = partial(bar, "Calibrating")
         moments = gather_moments(

@@ -171,9 +171,9 @@ class Runner:
     @contextmanager
     def _timed(self, index: int) -> Iterator[None]:
         start = time.perf_counter()
-        self.context.journal = Journal(self.journals and self.journals / self.stages.labels[index])
-        if self.stages[index].trains:
-            self.context.journal = Journal()  # a policy's pruning steps are redone from the last checkpoint
+        # A policy's pruning steps are redone from the last checkpoint.
+        folder = self.journals / self.stages.labels[index] if self.journals and not self.stages[index].trains else None
+        self.context.journal = Journal(folder, self.context.processes)
         with self._at(index):
             yield
         self.seconds[index] += time.perf_counter() - start

@@ -8,6 +8,7 @@ from prunelab import InputError, Learning, Masks, Minitron, Wanda, prune
 from prunelab.core.precision import Compute
 from prunelab.models.sampling import draw
 from prunelab.models.scope import find_scope
+from prunelab.pruning import journal
 from prunelab.pruning.learning import distilling
 from prunelab.pruning.learning.inputs import sample_texts
 from prunelab.pruning.learning.student import Student
@@ -140,7 +141,7 @@ def test_the_recipe_resumes_in_the_middle_of_learning(fit, repository, monkeypat
             raise KeyboardInterrupt
         return loss(*args)
 
-    monkeypatch.setattr(distilling, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(journal, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(Teacher, "loss", failing)
     fit(*flags, expect=1)
     resumed = fit(*flags)

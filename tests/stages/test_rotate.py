@@ -16,7 +16,7 @@ from prunelab.pruning.patterns.shapes import NOfM
 from prunelab.pruning.rotation.folding import levelled
 from prunelab.pruning.rotation.moments import Side
 from prunelab.pruning.rotation.neurons import regrouped
-from prunelab.pruning.rotation.orthogonal import Rotations
+from prunelab.pruning.rotation.orthogonal import Descent, Rotations
 from tests.matrix.families import FAMILIES
 from tests.matrix.table import read_table
 from tests.support import block_matrices, same_weights, snapshot, sparsity_of, token_batches
@@ -125,7 +125,10 @@ def test_a_learned_rotation_finds_its_aim_and_keeps_to_its_groups_and_to_the_mea
     groups = torch.tensor([1.0, 2, 1, 1, 2, 2])
     cycle = torch.eye(6)[[2, 1, 3, 0, 4, 5]]  # of the first group
     aim = cycle + 0.3 * (groups != groups[:, None]) * torch.arange(6)  # which also pulls across the groups
-    rotation = Rotations(groups, True).learn(lambda each: -(each * aim).sum(), torch.eye(6), range(100), 100, 0.5)
+    descent = Descent(Rotations(groups, True), torch.eye(6), 100, 0.5)
+    for _ in range(100):
+        descent.step(lambda each: -(each * aim).sum())
+    rotation = descent.result()
     torch.testing.assert_close(rotation, cycle, atol=0.02, rtol=0)
     torch.testing.assert_close(rotation @ rotation.T, torch.eye(6))
     torch.testing.assert_close(rotation @ torch.ones(6), torch.ones(6))

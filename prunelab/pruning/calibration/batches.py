@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from prunelab.compat.torch import tree_map_only
-from prunelab.core.distributed import ALONE, Processes
+from prunelab.core.distributed import ALONE
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute
@@ -66,23 +66,17 @@ def working_batches(
     scope: Scope,
     compute: Compute,
     *,
-    only_sums: bool,
     takes_gradients: bool,
     by_sample: bool = False,
+    can_share: bool = True,
 ) -> tuple[list[Any], Compute]:
-    """This process's batches. The `compute` that comes back has the other processes only if the batches were shared.
-
-    They can be shared if `only_sums`: all that is taken from them is the norms or the Gram matrices of layers' inputs.
-    """
+    """This process's batches. The `compute` that comes back has the other processes only if the batches were shared."""
     if "router" in scope.skipped.values() or any(target.routed for target in scope.targets):
         batches = list(unpadded(batches))
-    if compute.processes.count > 1 and batches:
-        enough = sum(map(sample_count, batches)) >= compute.processes.count and all(map(divisible, batches))
-        if enough and only_sums:
-            batches = _own_share(batches, compute.processes)
-        else:
-            note("With these settings, calibration can't be divided among processes, so each did all of it")
-            compute = replace(compute, processes=ALONE)
+    if batches and not can_share and compute.processes.count > 1:
+        note("The method needs all the calibration data at once, so each process ran all of it")
+        compute = replace(compute, processes=ALONE)
+    batches, compute = own_share(batches, compute)
     if by_sample:
         return [sample for batch in batches for sample in pieces(batch, 1)], compute
     if takes_gradients:
@@ -92,11 +86,22 @@ def working_batches(
     return batches, compute
 
 
-def _own_share(batches: list[Any], processes: Processes) -> list[Any]:
-    total, shares, start = sum(map(sample_count, batches)), [], 0
-    first, end = (total * index // processes.count for index in (processes.index, processes.index + 1))
+def own_share(batches: list[Any], compute: Compute) -> tuple[list[Any], Compute]:
+    """A stretch of the samples, or all of them and a `compute` of this process alone if there are too few."""
+    processes = compute.processes
+    if processes.count == 1 or not batches:
+        return batches, compute
+    by_sample = all(map(divisible, batches))
+    total = sum(map(sample_count, batches)) if by_sample else len(batches)
+    if total < processes.count:
+        note("There are too few calibration samples to divide among the processes, so each ran all of them")
+        return batches, replace(compute, processes=ALONE)
+    if not by_sample:
+        return list(processes.share(batches)), compute
+    own, shares, start = processes.share(range(total)), [], 0
+    first, end = own[0], own[-1] + 1
     for batch in batches:
         if start < end and first < start + sample_count(batch):
             shares.append(sliced(batch, max(0, first - start), end - start))
         start += sample_count(batch)
-    return shares
+    return shares, compute

@@ -32,30 +32,47 @@ class _Seen:
     stream: Tensor | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A target to solve, with the statistics of its inputs X.
+
+    Attributes:
+        pull: EᵀX, where E is what the target's outputs lack of the dense model's, if it is to aim at those.
+    """
+
+    target: Target
+    inputs: InputStatistics
+    pull: Tensor | None = None
+
+    def aim(self) -> Tensor:
+        """The weight W, or with a pull the matrix that best gives the dense outputs: W + EᵀX (XᵀX + ridge)⁻¹.
+
+        Staying close to that under XᵀX is the same as staying close to those outputs, so methods need not know of it.
+        """
+        weight = self.target.matrix()
+        return weight if self.pull is None else weight.float() + _least_squares(self.inputs, self.pull)
+
+
 def aim_at_dense(
     segment: Segment, layout: Layout, also: Sequence[Need] = ()
-) -> Iterator[tuple[Target, Tensor, InputStatistics]]:
-    """Yield each target with the dense matrix that best gives the dense model's outputs, and its statistics.
-
-    That matrix is W + EᵀX (XᵀX + ridge)⁻¹, where E is what W's outputs now lack. Staying close to it under XᵀX is the
-    same as staying close to the dense outputs, so methods need not know of this. Prune each target before asking for
-    the next.
-    """
-    writers, needs = _stream_writers(segment), [Statistic.INPUT_GRAM, *also]
+) -> Iterator[tuple[list[Target], Iterator[Problem]]]:
+    """Yield the targets that can be solved side by side, with their problems. Prune them before asking for more."""
+    modules, needs = list(segment.module.modules()), [Statistic.INPUT_GRAM, *also]
+    places = segment.compute.processes.first([modules.index(writer) for writer in _stream_writers(segment)])
+    writers = [modules[place] for place in places]
     experts = Layout([group for group in layout.groups if group[0].routed], layout.calls)
     for group in layout.groups:
-        if group[0].routed:
-            # All in one pass, as a block may have hundreds.
-            for target, statistics in gather(segment, experts, needs) if group is experts.groups[0] else ():
-                statistics.notes.add(_OWN_OUTPUTS)
-                yield target, target.matrix().float(), statistics
-            continue
-        statistics, pulls = _gather(segment, layout, group, writers, needs)
-        for target in group:
-            weight = target.matrix().float()
-            if target in pulls:
-                weight = weight + _least_squares(statistics, pulls[target])
-            yield target, weight, statistics
+        if not group[0].routed:
+            statistics, pulls = _gather(segment, layout, group, writers, needs)
+            yield group, iter([Problem(target, statistics, pulls.get(target)) for target in group])
+        elif group is experts.groups[0]:  # all in one pass, as a block may have hundreds
+            yield experts.targets, _on_their_own(segment, experts, needs)
+
+
+def _on_their_own(segment: Segment, layout: Layout, needs: list[Need]) -> Iterator[Problem]:
+    for target, statistics in gather(segment, layout, needs):
+        statistics.notes.add(_OWN_OUTPUTS)
+        yield Problem(target, statistics)
 
 
 def _least_squares(statistics: InputStatistics, pull: Tensor) -> Tensor:
@@ -163,7 +180,10 @@ def _gather(
                     rows, lacking = (rows / size).to(rows.dtype), lacking / size
                 pull += wide_product(columns_of(lacking), columns_of(rows), segment.compute.bf16)
             statistics.add(rows)
-    if not comparable:
+    processes = segment.compute.processes
+    statistics.sum_over(processes)
+    processes.sum(pull)
+    if processes.any(not comparable):
         statistics.notes.add(_OWN_OUTPUTS)
         return settled(first, statistics), {}
     pulls = {target: pull if outright else linear(target.matrix().float(), pull.T) for target in group}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.compat.torch import tree_map_only
+from prunelab.core.distributed import ALONE, Processes
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.paging import Spill
@@ -58,6 +59,11 @@ class GradientSum(ABC):
         """What to differentiate. Each is used before the next is asked for."""
         yield from map(calibration.loss, calibration.batches)
 
+    @property
+    def adds_over_samples(self) -> bool:
+        """Whether processes can each take some of the samples. Nobody knows that of a subclass's own `losses`."""
+        return type(self).losses in (GradientSum.losses, Fisher.losses)
+
 
 class Gradient(GradientSum):
     """Of the loss over all calibration data."""
@@ -83,12 +89,14 @@ def add_term(totals: Totals, kind: GradientSum, target: Target, weight: Tensor, 
     totals[target.path] = term.float() + totals.get(target.path, term.new_zeros(())).to(term.device, torch.float32)
 
 
-def measure_gradients(kind: GradientSum, store: WeightStore, targets: list[Target], calibration: Calibration) -> Totals:
+def measure_gradients(
+    kind: GradientSum, store: WeightStore, targets: list[Target], calibration: Calibration, processes: Processes = ALONE
+) -> Totals:
     """In the weights' own precision, unless that overflows."""
     for place, dtype in ((store, None), (replace(store, device=torch.device("cpu")), torch.float64)):
         totals = _measure(kind, place, targets, calibration, dtype)
         if all(total.isfinite().all() for total in totals.values()):
-            return totals
+            return processes.sum_each(totals)
         note("The gradients overflowed, so they were taken again in float64 on the CPU")
     raise FloatingPointError("The gradients on the calibration data are NaN or infinite, even in float64.")
 

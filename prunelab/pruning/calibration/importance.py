@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.compat.torch import is_view
+from prunelab.core.distributed import Tensors
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute, columns_of, is_out_of_memory, wide_product
 from prunelab.models.batches import call, first_tensor, moved, prediction, real_tokens, without_padding
@@ -19,6 +20,7 @@ from prunelab.models.modes import device_of, differentiating
 from prunelab.models.sampling import draw
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
+from prunelab.pruning.journal import Journal
 
 OUTPUT_FLOOR = 0.3  # added to each output's importance, as a share of the mean: a rare feature may not have fired
 _CORRELATION_TRUST = 0.9
@@ -66,9 +68,28 @@ def _damped(moments: Tensor | None, device: torch.device) -> Tensor | None:
 
 
 def measure_importance(
+    store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute, journal: Journal | None = None
+) -> Importance:
+    """One forward and one backward pass over the batches of all processes, unless the journal has the result."""
+    layers = {target.path: target for target in targets}
+    blocks = {str(index): block for index, block in enumerate(find_blocks(store.network))}
+
+    def measure() -> Tensors:
+        found = _measure_where_it_fits(store, targets, batches, compute)
+        by_block = {key: found.blocks[block] for key, block in blocks.items() if block in found.blocks}
+        by_layer = {target.path: moments for target, moments in found.outputs.items()}
+        return compute.processes.sum_each(by_layer | by_block)
+
+    named = (journal or Journal()).once("importance", measure, store.spiller() if store.on_disk else Tensor.clone)
+    return Importance(
+        {target: named[key] for key, target in layers.items() if key in named},
+        {block: named[key] for key, block in blocks.items() if key in named},
+    )
+
+
+def _measure_where_it_fits(
     store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute
 ) -> Importance:
-    """One forward and one backward pass over the batches, with all on the device if there is room."""
     if any(weight.dtype == torch.float16 for weight in store.network.parameters()):
         compute = replace(compute, bf16=False)  # autocast can't mix the two
     try:
@@ -112,7 +133,7 @@ def _measure(store: WeightStore, targets: list[Target], batches: Iterable[Any], 
         if hidden.requires_grad:
             hidden.register_hook(partial(add_block, block))
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(compute.processes.index)
     has_room = store.device.type == "cpu" == device_of(network).type and not store.by_blocks
     with (
         store.whole(recomputed_in=None if has_room else compute.forward),

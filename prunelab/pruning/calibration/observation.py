@@ -32,6 +32,10 @@ class Layout:
     groups: list[list[Target]]
     calls: Counter[Target]
 
+    @property
+    def targets(self) -> list[Target]:
+        return [target for group in self.groups for target in group]
+
 
 def watch_inputs(
     segment: Segment,

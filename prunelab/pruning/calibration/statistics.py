@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from enum import IntEnum
+from functools import reduce
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -73,6 +74,7 @@ class Needs:
         self.from_blocks = [need for need in gradients if need.by_block]
         self.runs_blocks = self.inputs or bool(self.from_blocks)
         self.by_sample = bool(self.from_blocks) or any(need.by_sample for need in self.input_sums)
+        self.can_share = not self.from_blocks and all(need.adds_over_samples for need in self.from_calibration)
 
 
 class InputStatistics:
@@ -114,6 +116,12 @@ class InputStatistics:
             if sums is not None:
                 processes.sum(sums)
         self._mirrored = self._gram is None
+        for kind in self._kinds if processes.count > 1 else ():
+            own = self._sums.get(id(kind))
+            totals = processes.gather(None if own is None else own.cpu())
+            seen = [total.to(self.norm.device) for total in totals if total is not None]
+            if seen:
+                self._sums[id(kind)] = reduce(kind.combine, seen)
 
     def assume_white(self) -> None:
         """Stand in for inputs that were never seen. With these, every built-in method ranks by magnitude."""

@@ -1,14 +1,15 @@
 """`pruning.learn` from start to end: record the dense model before pruning, and train on that afterwards."""
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prunelab.core.distributed import Tensors
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute
@@ -17,6 +18,7 @@ from prunelab.models.batches import split_by_tokens
 from prunelab.models.blocks import find_blocks
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
+from prunelab.pruning.calibration.batches import own_share
 from prunelab.pruning.journal import Journal
 from prunelab.pruning.learning.inputs import (
     STEP_TOKENS,
@@ -35,7 +37,6 @@ from prunelab.pruning.patterns.shapes import Pattern
 _WARMUP_SHARE = 0.08
 _MOVING_SHARE = 0.8  # of the steps; the rest let the weights settle
 _STEPS_BETWEEN_MOVES = 10
-SECONDS_BETWEEN_SAVES = 600
 
 
 def check_learning(store: WeightStore, options: Learning) -> None:
@@ -64,9 +65,12 @@ class DistillationRun:
         with self._on_device(changes=False):
             self.teacher = Teacher(self.network, blocks, {target.module for target in targets}, like, self.compute)
             written = self._sampled(read, like)
-            batches = self.bar("Recording the dense model", "batch", [*read, *written])
+            own, self.compute = own_share([*read, *written], self.compute)
+            if self.compute.processes.count > 1:  # a step stays as large, as far as whole samples allow
+                own = list(split_by_tokens(own, STEP_TOKENS // self.compute.processes.count))
+            batches = self.bar("Recording the dense model", "batch", own)
             self.recorded = [self.teacher.record(batch, Tensor.cpu) for batch in batches]
-        distinct = sum(token_count(record.batch) for record in self.recorded)
+        distinct = sum(map(token_count, [*read, *written]))
         if written and self.options.sampled is None:
             note(
                 f"The data has {sum(map(token_count, read)):,} of pruning.learn's {self.options.tokens:,} tokens, "
@@ -80,55 +84,60 @@ class DistillationRun:
             with self.compute.forward():
                 return {"tokens": sample_texts(self.network, count, length, like, torch.Generator().manual_seed(index))}
 
-        rounds = list(enumerate(sampling_rounds(self.network, read, like, self.options)))
-        texts = [
-            self.journal.once(f"text-{index:04}", partial(write, index, *size))["tokens"]
-            for index, size in self.bar("Sampling text", "round", rounds)
-        ]
+        rounds = enumerate(sampling_rounds(self.network, read, like, self.options))
+        jobs = {f"text-{index:04}": partial(write, index, *size) for index, size in rounds}
+        texts = [each["tokens"] for each in self.journal.each_once(jobs, partial(self.bar, "Sampling text", "round"))]
         batches = [{"input_ids": each} if isinstance(like, Mapping) else each for each in texts]
         return list(split_by_tokens(batches, STEP_TOKENS))
 
     def train(self, targets: list[Target], masks: Masks, pattern: Pattern | None) -> None:
         """Train the targets, and all norms and biases. Without a pattern, no mask moves."""
-        steps = self._steps()
-        warmup, saved_at = max(1, round(_WARMUP_SHARE * len(steps))), time.monotonic()
+        steps, options, processes = self._steps(), self.options, self.compute.processes
+        warmup = max(1, round(_WARMUP_SHARE * len(steps)))
         with self._on_device(changes=True):
             trained = self._trained(targets)
-            student = Student(self.network, trained, masks, self.options.rate, self.options.preconditioner_rank)
-            done = self._resume(student)
-            with student.learning():
-                for step in self.bar("Learning", "step", range(done + 1, len(steps) + 1)):
+            student = Student(self.network, trained, masks, options.rate, options.preconditioner_rank, processes)
+            step = self._resume(student, len(steps))
+
+            def state() -> Tensors:
+                return student.state() | {"done": torch.tensor(step), "steps": torch.tensor(len(steps))}
+
+            with student.learning(), self.journal.checkpoints("student", state) as after_step:
+                for record in self.bar("Learning", "step", steps[step:]):
+                    step += 1
                     student.rate_share = min(step / warmup, (len(steps) - step + 1) / (len(steps) - warmup + 1))
-                    loss = self.teacher.loss(steps[step - 1], self.options.hidden_weight)
-                    if not loss.isfinite():
+                    loss = self.teacher.loss(record, options.hidden_weight)
+                    if processes.any(not loss.isfinite()):
                         raise FloatingPointError("The loss of pruning.learn is not finite. Lower pruning.learn.rate.")
-                    loss.backward()
+                    student.descend(loss)
                     moves = step % _STEPS_BETWEEN_MOVES == 0 and step <= _MOVING_SHARE * len(steps)
-                    if moves and pattern and self.options.move_masks:
+                    if moves and pattern and options.move_masks:
                         student.move_masks(targets, pattern)
                     student.publish()
-                    if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
-                        self.journal.record("student", partial(dict, student.state(), done=torch.tensor(step)))
-                        saved_at = time.monotonic()
+                    after_step()
 
-    def _resume(self, student: Student) -> int:
-        done = 0
+    def _resume(self, student: Student, steps: int) -> int:
+        """How many of the steps are done. Another number of processes may have taken more, or fewer, in all."""
+        counts = {"done": 0, "steps": steps}
         for key, tensor in self.journal.recall("student") or ():
-            if key == "done":
-                done = int(tensor)
+            if key in counts:
+                counts[key] = int(tensor)
             else:
                 student.restore(key, tensor)
         student.publish()
-        return done
+        return counts["done"] * steps // counts["steps"]
 
     def _steps(self) -> list[TeacherOutputs]:
+        """This process's batch for each. All have as many."""
+
         def shuffled() -> Iterator[TeacherOutputs]:
             generator = torch.Generator().manual_seed(0)
             while True:
                 yield from (self.recorded[index] for index in torch.randperm(len(self.recorded), generator=generator))
 
-        count = sum(1 for _ in within((record.batch for record in shuffled()), self.options.tokens))
-        return [record for _, record in zip(range(count), shuffled(), strict=False)]
+        processes = self.compute.processes
+        affordable = within((record.batch for record in shuffled()), self.options.tokens // processes.count)
+        return list(islice(shuffled(), sum(processes.gather(sum(1 for _ in affordable))) // processes.count))
 
     def _trained(self, targets: list[Target]) -> list[nn.Parameter]:
         head = set(self.teacher.head.parameters()) if self.teacher.head else set()

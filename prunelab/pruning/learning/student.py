@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prunelab.core.distributed import ALONE, Processes
 from prunelab.models.modes import differentiating
 from prunelab.models.targets import Target, zero_outside
 from prunelab.pruning.learning.preconditioner import preconditioned
@@ -20,14 +22,24 @@ _FORGETTING = 0.8  # a pruned weight's gradient never answers its latent value, 
 class Student:
     """Adafactor keeps no state as large as a weight, and each layer is updated as soon as its gradient is known.
 
-    That leaves an fp32 copy of each weight as the only cost that grows with the model.
+    That leaves an fp32 copy of each weight as the only cost that grows with the model. Several processes each update
+    some of the weights and have only their copies, but they hold all gradients until the backward pass ends.
     """
 
     def __init__(
-        self, network: nn.Module, trained: list[nn.Parameter], masks: Masks, rate: float, preconditioner_rank: int
+        self,
+        network: nn.Module,
+        trained: list[nn.Parameter],
+        masks: Masks,
+        rate: float,
+        preconditioner_rank: int,
+        processes: Processes = ALONE,
     ) -> None:
         self.network, self.masks, self.rate, self.rank = network, masks, rate, preconditioner_rank
-        self.latent = {weight: weight.detach().to(torch.float32, copy=True) for weight in trained}
+        self.trained, self.processes = trained, processes
+        self.owners = dict(zip(trained, processes.owners([weight.numel() for weight in trained]), strict=True))
+        own = [weight for weight in trained if self.owners[weight] == processes.index]
+        self.latent = {weight: weight.detach().to(torch.float32, copy=True) for weight in own}
         self.optimizers = {
             weight: torch.optim.Adafactor([latent], eps=(1e-18, 1e-3 if latent.ndim > 1 else 1), foreach=False)
             for weight, latent in self.latent.items()
@@ -38,13 +50,27 @@ class Student:
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        """Meanwhile, each backward pass is also an optimizer step."""
-        with differentiating(self.network, list(self.latent)), ExitStack() as hooks:
-            for weight in self.latent:
+        with differentiating(self.network, self.trained), ExitStack() as hooks:
+            for weight in self.latent if self.processes.count == 1 else ():
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(self._update))
             yield
+        for weight in (weight for weight in self.trained if weight in self.keep):
+            self.processes.copy_from(self.owners[weight], self.keep[weight])
         for target, mask in self.moving.items():
             self.masks[target.path].copy_(mask)
+
+    def descend(self, loss: Tensor) -> None:
+        """One step of the latent weights."""
+        loss.backward()
+        if self.processes.count == 1:
+            return  # the hooks have taken it
+        reached = self.processes.sum(torch.tensor([int(weight.grad is not None) for weight in self.trained]))
+        stepped = list(compress(self.trained, reached))
+        self.processes.average_gradients(stepped)
+        for weight in stepped:
+            if weight in self.latent:
+                self._update(weight)
+            weight.grad = None
 
     def _update(self, weight: Any) -> None:
         latent, optimizer = self.latent[weight], self.optimizers[weight]
@@ -63,6 +89,8 @@ class Student:
             weight.detach().copy_(latent)
             if weight in self.keep:
                 zero_outside(weight.detach(), self.keep[weight])
+        for weight, owner in self.owners.items():
+            self.processes.copy_from(owner, weight.detach())
 
     def move_masks(self, targets: list[Target], pattern: Pattern) -> None:
         """Keep the latent weights with the highest w² times mean squared gradient, as many as before."""
@@ -80,17 +108,24 @@ class Student:
             latent.mul_(self.keep[weight].copy_(mask) * (1 - _FORGETTING) + _FORGETTING)
 
     def state(self) -> dict[str, Tensor]:
+        """The first process gets that of all."""
         tensors: dict[str, Tensor] = {}
-        for index, (weight, latent) in enumerate(self.latent.items()):
-            mask = {"mask": self.keep[weight]} if weight in self.keep else {}
-            own = {"latent": latent, **mask, **self.optimizers[weight].state[latent]}
-            tensors |= {f"{index}.{name}": tensor for name, tensor in own.items()}
+        for index, weight in enumerate(self.trained):
+            own = {}
+            if weight in self.latent:
+                latent, mask = self.latent[weight], {"mask": self.keep[weight]} if weight in self.keep else {}
+                own = {"latent": latent, **mask, **self.optimizers[weight].state[latent]}
+            for share in self.processes.gather({name: tensor.cpu() for name, tensor in own.items()}):
+                tensors |= {f"{index}.{name}": tensor for name, tensor in share.items() if self.processes.index == 0}
         return tensors
 
     def restore(self, key: str, tensor: Tensor) -> None:
         """One entry of `state`."""
         index, name = key.split(".")
-        weight, latent = list(self.latent.items())[int(index)]
+        weight = self.trained[int(index)]
+        if weight not in self.latent:
+            return
+        latent = self.latent[weight]
         if name in ("latent", "mask"):
             (latent if name == "latent" else self.keep[weight]).copy_(tensor)
         else:

@@ -13,7 +13,7 @@ from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
 from prunelab.pruning.rotation.aims import Aim
 from prunelab.pruning.rotation.moments import Moments
-from prunelab.pruning.rotation.orthogonal import Rotations
+from prunelab.pruning.rotation.orthogonal import Descent, Rotations
 from prunelab.pruning.rotation.rewrite import Rewrite
 from prunelab.pruning.rotation.stream import Sublayer, watch_products
 
@@ -70,8 +70,10 @@ class Heads:
         start = torch.eye(self.rows.shape[1]).repeat(len(self.rows), 1, 1).to(output)
         first = harms(start)
         scale = (first.sum() if reader.is_measured and writer.is_measured else first).clamp(min=1e-30)
-        rotations = Rotations(torch.zeros(self.rows.shape[1]))
-        return rotations.learn(lambda each: (harms(each) / scale).sum(), start, range(_STEPS), _STEPS, _RATE)
+        descent = Descent(Rotations(torch.zeros(self.rows.shape[1])), start, _STEPS, _RATE)
+        for _ in range(_STEPS):
+            descent.step(lambda rotations: (harms(rotations) / scale).sum())
+        return descent.result()
 
     def _rotated_output(self, matrix: Tensor, rotations: Tensor) -> Tensor:
         by_head = matrix.unflatten(1, (len(self.sources), -1)).transpose(0, 1)

@@ -167,4 +167,6 @@ def _grams(segment: Segment, readers: dict[Target, Norm]) -> dict[Norm | Target,
         grams: dict[Norm | Target, Tensor] = {
             target: inputs.gram for target, inputs in gather(segment, layout, Statistic.INPUT_GRAM)
         }
+    for inputs in seen.values():
+        inputs.sum_over(segment.compute.processes)
     return grams | {norm: settled(norm.readers[0], inputs).gram for norm, inputs in seen.items()}

@@ -1,11 +1,12 @@
 """Learn orthogonal matrices by gradient steps that stay orthogonal (Li et al., 2020)."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from prunelab.core.distributed import ALONE, Processes, Tensors
 from prunelab.core.precision import eigh
 
 
@@ -43,27 +44,43 @@ class Rotations:
             axes[members[:, None], members] = eigh(moments[members[:, None], members])[1]
         return axes
 
-    def learn(
-        self, loss: Callable[[Tensor], Tensor], start: Tensor, steps: Iterable[int], count: int, rate: float
-    ) -> Tensor:
-        """Adam on the generator, with a rate that falls to zero over `count` steps. `start` may be a batch.
 
-        `rate` is about the angle by which the first step turns a vector, whatever the width.
-        """
-        rotation, step = start.clone(), torch.zeros_like(start)
-        optimizer = torch.optim.Adam([step], eps=1e-12, foreach=False)
-        for done in steps:
-            with torch.enable_grad():
-                (gradient,) = torch.autograd.grad(loss(rotation.requires_grad_()), rotation)
-            rotation = rotation.detach()
-            relative = rotation.mT @ gradient
-            step.grad = self.project(relative - relative.mT)
-            optimizer.param_groups[0]["lr"] = rate / len(self.groups) ** 0.5 * (1 - done / count)
-            step.zero_()
-            optimizer.step()
-            rotation = rotation @ _cayley(self.project(step))
-        # One Newton-Schulz step removes what rounding has added up to.
-        return 1.5 * rotation - 0.5 * rotation @ rotation.mT @ rotation
+class Descent:
+    """Adam on the generator, with a rate that falls to zero over `count` steps. `start` may be a batch.
+
+    `rate` is about the angle by which the first step turns a vector, whatever the width.
+    """
+
+    def __init__(self, allowed: Rotations, start: Tensor, count: int, rate: float) -> None:
+        self._allowed, self._count, self._rate = allowed, count, rate / len(allowed.groups) ** 0.5
+        self._rotation, self._step = start.clone(), torch.zeros_like(start)
+        self._optimizer = torch.optim.Adam([self._step], eps=1e-12, foreach=False)
+        self.done = 0
+
+    def step(self, loss: Callable[[Tensor], Tensor], processes: Processes = ALONE) -> None:
+        """The processes' losses add up."""
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(loss(self._rotation.requires_grad_()), self._rotation)
+        rotation = self._rotation.detach()
+        relative = rotation.mT @ processes.sum(gradient)
+        self._step.grad = self._allowed.project(relative - relative.mT)
+        self._optimizer.param_groups[0]["lr"] = self._rate * (1 - self.done / self._count)
+        self._step.zero_()
+        self._optimizer.step()
+        self._rotation = rotation @ _cayley(self._allowed.project(self._step))
+        self.done += 1
+
+    def result(self) -> Tensor:
+        """One Newton-Schulz step removes what rounding has added up to."""
+        return 1.5 * self._rotation - 0.5 * self._rotation @ self._rotation.mT @ self._rotation
+
+    def state(self) -> Tensors:
+        return {"rotation": self._rotation, **self._optimizer.state[self._step]}
+
+    def restore(self, state: Tensors) -> None:
+        moments = {name: tensor.to(self._step.device, copy=True) for name, tensor in state.items()}
+        self._rotation, self.done = moments.pop("rotation"), int(state["step"])
+        self._optimizer.state[self._step] = moments | {"step": state["step"].clone()}
 
 
 def _cayley(skew: Tensor) -> Tensor:

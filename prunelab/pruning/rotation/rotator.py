@@ -1,8 +1,10 @@
 """Choose a network's bases for what is to be done to it, and fold them into its weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -11,21 +13,23 @@ from torch import Tensor
 from prunelab.core.errors import first_line
 from prunelab.core.precision import is_out_of_memory
 from prunelab.models.store import WeightStore
+from prunelab.pruning.journal import Journal
 from prunelab.pruning.patterns.shapes import NOfM
 from prunelab.pruning.rotation.aims import Aim, Masking
 from prunelab.pruning.rotation.folding import fold, levelled
 from prunelab.pruning.rotation.heads import Heads, find_heads
 from prunelab.pruning.rotation.moments import Moments
 from prunelab.pruning.rotation.neurons import Neurons, find_neurons
-from prunelab.pruning.rotation.orthogonal import Rotations
+from prunelab.pruning.rotation.orthogonal import Descent, Rotations
 from prunelab.pruning.rotation.residual import StreamHarm
 from prunelab.pruning.rotation.rewrite import Outputs, Rewrite
 from prunelab.pruning.rotation.stream import NotRotatableError, find_stream
 
 Part = TypeVar("Part", Heads, Neurons)
-Bases = dict[
-    str, Tensor
-]  # the stream's rotation, the harm that it leaves, and each part's change by the path of its writer
+# The stream's rotation, the harm that it leaves, and each part's change by the path of its writer.
+Bases = dict[str, Tensor]
+
+Bar = Callable[..., Any]
 
 _TOLERANCE = 2e-3
 _RATE = 0.1
@@ -85,20 +89,36 @@ class Rotator:
         return gain
 
     def learn(
-        self, moments: Moments, aim: Aim, tied_gain: Tensor | None, passes: int, bar: Callable[..., Any]
+        self, moments: Moments, aim: Aim, tied_gain: Tensor | None, passes: int, journal: Journal, bar: Bar
+    ) -> Bases:
+        bases = journal.once("stream", partial(self._learn_stream, moments, aim, tied_gain, passes, journal, bar))
+        rotation = bases["stream"].to(self.store.device)
+        heads = {each.output.path: partial(each.learn, moments, rotation, aim) for each in self.heads}
+        bases |= _learn_each(heads, journal.part("heads"), partial(bar, "Rotating heads", "round"))
+        if isinstance(aim, Masking) and isinstance(aim.pattern, NOfM):
+            neurons = {
+                each.writer.path: partial(each.learn, moments.layers[each.writer.path], rotation, aim.pattern)
+                for each in self.neurons
+            }
+            bases |= _learn_each(neurons, journal.part("neurons"), partial(bar, "Reordering neurons", "round"))
+        return bases
+
+    def _learn_stream(
+        self, moments: Moments, aim: Aim, tied_gain: Tensor | None, passes: int, journal: Journal, bar: Bar
     ) -> Bases:
         identity = torch.eye(self.stream.width, device=self.store.device)
-        harm = StreamHarm(moments.layers.values(), aim, identity)
+        harm = StreamHarm(moments.layers.values(), aim, identity, journal.processes)
         steps = passes * harm.steps_in_a_pass
-        counted = bar("Rotating", "step", range(steps))
-        rotation = self.rotations(tied_gain).learn(harm, identity, counted, steps, _RATE)
-        bases = {"stream": rotation, "harm": torch.tensor(harm.total(rotation))}
-        for heads in bar("Rotating heads", "layer", self.heads):
-            bases[heads.output.path] = heads.learn(moments, rotation, aim)
-        if isinstance(aim, Masking) and isinstance(aim.pattern, NOfM):
-            for each in bar("Reordering neurons", "layer", self.neurons):
-                bases[each.writer.path] = each.learn(moments.layers[each.writer.path], rotation, aim.pattern)
-        return {name: tensor.cpu() for name, tensor in bases.items()}
+        descent, saved = Descent(self.rotations(tied_gain), identity, steps, _RATE), journal.recall("descent")
+        if saved is not None:
+            descent.restore(dict(saved))
+        samples = islice(harm.samples(), descent.done, None)
+        with journal.checkpoints("descent", descent.state) as after_step:
+            for _ in bar("Rotating", "step", range(descent.done, steps)):
+                descent.step(partial(harm.of, next(samples)), journal.processes)
+                after_step()
+        rotation = descent.result()
+        return {"stream": rotation.cpu(), "harm": torch.tensor(harm.total(rotation))}
 
     def principal_axes(self, moments: Moments, tied_gain: Tensor | None) -> Bases:
         """Of all that the norms give. The last of those carry least, and so are the channels to remove."""
@@ -133,6 +153,14 @@ class Rotator:
         for part in parts:
             part.fold(rewrite, part.trial())
         return parts if parts and self.outputs.error(rewrite) <= _TOLERANCE else []
+
+
+def _learn_each(parts: Mapping[str, Callable[[], Tensor]], journal: Journal, bar: Bar) -> Bases:
+    def learned(path: str) -> Bases:
+        return {path: parts[path]().cpu()}
+
+    found = journal.each_once({str(place): partial(learned, path) for place, path in enumerate(parts)}, bar)
+    return {path: change for each in found for path, change in each.items()}
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from prunelab.core.precision import Compute
 from prunelab.core.progress import progress_bar
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
+from prunelab.pruning.calibration.batches import own_share
 from prunelab.pruning.calibration.segments import Segment, count_segments, walk
 from prunelab.pruning.journal import Journal
 from prunelab.pruning.methods.base import Ranking
@@ -47,6 +48,11 @@ class ShrinkingContext:
     journal: Journal = field(default_factory=Journal)
     seconds: dict[str, float] = field(default_factory=dict)
     show_progress: bool = False
+
+    def shared(self, targets: list[Target]) -> "ShrinkingContext":
+        """With this process's share of the batches, for work on those targets."""
+        batches, compute = own_share(self.batches, replace(self.compute_for(targets), processes=self.journal.processes))
+        return replace(self, batches=batches, compute_for=lambda _: compute)
 
     @contextmanager
     def walk(self, targets: list[Target], follow_dense: bool) -> Iterator[Iterable[Segment]]:

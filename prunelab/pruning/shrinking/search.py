@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -145,7 +146,8 @@ class UnitSearch(TransformerShrinker):
                 if kept:
                     kind.cut(kept)
             with store.whole(), twin.whole():
-                self._latencies[key] = latency_share(twin.network, self.network, batch, store.device)
+                share = latency_share(twin.network, self.network, batch, store.device)
+            self._latencies[key] = self._context.journal.processes.first(share)
         return self._latencies[key]
 
     def _kinds_of(self, twin: nn.Module) -> list[Any]:
@@ -173,6 +175,15 @@ class UnitSearch(TransformerShrinker):
         earlier = [trial for trial in self._trials if trial["sizes"] == sizes]
         if earlier:
             return earlier[0]["harm"]
+        journal, trial = self._context.journal, "-".join(f"{size}-{name}" for name, size in sizes.items())
+        harm = journal.processes.first(float(journal.once(trial, partial(self._try, sizes))["harm"]))
+        self._trials.append({"sizes": sizes, "cost": self._cost(sizes), "harm": harm})
+        if self._context.show_progress:
+            smaller = ", ".join(f"{size} {name}" for name, size in sizes.items() if size < self.plans.dense[name])
+            say(f"Searching: with {smaller}, {self._cost(sizes):.1%} of the {self.goal.measure}, KL {harm:.3f}")
+        return harm
+
+    def _try(self, sizes: Sizes) -> dict[str, Tensor]:
         twin = replace(self._context.store, network=twin_of(self.network))
         context = ShrinkingContext(twin, self._fitting, lambda _: self._compute, "error", True, self._context.loss)
         with unreported(), calibrating(twin.network):
@@ -182,8 +193,4 @@ class UnitSearch(TransformerShrinker):
             with twin.whole():
                 harm = sum(float(self._teacher.loss(record, 0)) for record in self._recorded) / len(self._recorded)
         self._teacher.network = self.network
-        self._trials.append({"sizes": sizes, "cost": self._cost(sizes), "harm": harm})
-        if self._context.show_progress:
-            smaller = ", ".join(f"{size} {name}" for name, size in sizes.items() if size < self.plans.dense[name])
-            say(f"Searching: with {smaller}, {self._cost(sizes):.1%} of the {self.goal.measure}, KL {harm:.3f}")
-        return harm
+        return {"harm": torch.tensor(harm, dtype=torch.float64)}

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from prunelab.core.distributed import Tensors
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.progress import timing
@@ -72,16 +74,19 @@ class Solver:
         if context.method:
             self._choose_with(context.method)
         if context.refit and (self._differs or self.layers):
-            targets = self._refitted()
+            targets, journal = self._refitted(), context.journal.part("refit")
+            self.kept, context = journal.processes.first(self.kept), context.shared(targets)
             if context.weigh_outputs and not (context.reconstruction or (self.widths and context.ranking == "error")):
                 note("pruning.weigh_outputs was ignored. It needs reconstruction, or ADMM on neurons or heads")
             elif context.weigh_outputs:
                 self.importance = measure_importance(
-                    context.store, targets, context.batches, context.compute_for(targets)
+                    context.store, targets, context.batches, context.compute_for(targets), journal
                 )
             with context.walk(targets, True) as segments:
-                for segment in segments:
-                    self._refit(segment)
+                for index, segment in enumerate(segments):
+                    if self._prepare(segment):
+                        chosen = journal.change_once(index, segment, None, partial(self._refit, segment))
+                        self.kept |= {name: units.tolist() for name, units in chosen.items()}
         elif self.widths and context.ranking in ("activations", "error"):
             with context.walk(self.model.layers(self.widths), False) as segments:
                 for segment in segments:
@@ -113,20 +118,25 @@ class Solver:
             narrowing = []
         return self.model.layers([*self.model.attention_outputs(), *narrowing]) or self.model.landmarks()
 
-    def _refit(self, segment: Segment) -> None:
+    def _prepare(self, segment: Segment) -> bool:
+        """Take from the block's run what is gone. True if there is something to make up for."""
         if (
             self.layers
             and self.layers.blocks.index(_isolated(segment, self.layers).module) not in self.kept[self.layers.place]
         ):
             cast(IsolatedBlock, segment).bypassed = self._differs = True
-            return
-        if not self._differs:  # each block after a gap makes up for what the stream lacks
-            return
-        vectors = [each for each in segment.own_parameters() if each.ndim == 1]
+            return False
         if self.hidden:
             _isolated(segment, self.hidden).silence(self.hidden.going(self.kept))
+        return self._differs  # each block after a gap makes up for what the stream lacks
+
+    def _refit(self, segment: Segment) -> Tensors:
+        """Gives the units that stay in the block."""
+        vectors = [each for each in segment.own_parameters() if each.ndim == 1]
+        if self.hidden:
             self.hidden.zero(vectors, self.kept)
-        for target, aim, inputs in aim_at_dense(segment, trace(segment)):
+        for problem in (each for _, problems in aim_at_dense(segment, trace(segment)) for each in problems):
+            target, aim, inputs = problem.target, problem.aim().float(), problem.inputs
             with timing(self.context.seconds, "prune"):
                 refit(target, aim, inputs, self._columns(target, aim, inputs))
                 if self.hidden:
@@ -142,6 +152,7 @@ class Solver:
                     )
             if self.hidden:
                 self.hidden.zero(vectors, self.kept)
+        return {each.name: torch.tensor(self.kept[each.name]) for each in segment.targets if each.name in self.kept}
 
     def _slice(self, segment: Segment) -> None:
         needs = Statistic.INPUT_GRAM if self.context.ranking == "error" else Statistic.INPUT_NORM

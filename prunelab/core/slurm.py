@@ -1,0 +1,42 @@
+"""The Slurm job that this process is in, as its environment describes it."""
+
+import os
+
+import psutil
+
+
+def in_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def job_id() -> str:
+    """As squeue shows it."""
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+def step_tasks() -> int:
+    """How many copies of this command srun has started. A batch script or a shell is one, whatever --ntasks says."""
+    is_shell = "SLURM_PTY_PORT" in os.environ or os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return 1 if is_shell else _number("SLURM_STEP_NUM_TASKS") or 1
+
+
+def own_cores() -> int:
+    """Of the machine's, those that this task may use."""
+    process, cores = psutil.Process(), psutil.cpu_count(logical=False) or 1
+    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cores
+    tasks_here = max(1, step_tasks() // (_number("SLURM_STEP_NUM_NODES") or 1))
+    on_node = _number("SLURM_CPUS_ON_NODE")
+    given = on_node // tasks_here if on_node else _number("SLURM_CPUS_PER_TASK") or cores
+    return max(1, min(cores, allowed, given))
+
+
+def job_memory() -> int | None:
+    """The bytes that the job asked for on this node, whether or not the cluster enforces that."""
+    megabytes = _number("SLURM_MEM_PER_NODE") or _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE")
+    return megabytes * 2**20 or None
+
+
+def _number(name: str) -> int:
+    return int(os.environ.get(name) or 0)
