@@ -11,7 +11,7 @@ from pathlib import Path
 
 from prunelab import __version__
 from prunelab.cli.help import SHORT_HELP
-from prunelab.core.errors import ExportError, InputError, SweepError, printable
+from prunelab.core.errors import ExportError, InputError, JobError, SweepError, printable
 from prunelab.core.files import AFTER_A_FULL_DISK, is_out_of_space
 from prunelab.core.secrets import redacted
 
@@ -67,16 +67,19 @@ def main(args: Sequence[str] | None = None) -> int:
         with _uncollected() if owns_process else nullcontext():
             console = import_module("prunelab.cli.console")
             import_module("lightning.pytorch")
-        with console.tidy_console():
+        resumes = command in ("fit", "sweep", "reproduce")
+        requeued = import_module("prunelab.cli.cluster").requeued_on_signal() if resumes else nullcontext()
+        with console.tidy_console(), requeued:
             import_module(f"prunelab.cli.{module}").run(command, summary, args[1:])
     except InputError as error:
         print(f"prunelab: error: {printable(redacted(str(error)))}", file=sys.stderr)
         return 2
-    except (ExportError, SweepError, FloatingPointError, MemoryError, OSError) as error:
+    except (ExportError, JobError, SweepError, FloatingPointError, MemoryError, OSError) as error:
         advice = f" {AFTER_A_FULL_DISK}" * (is_out_of_space(error) and AFTER_A_FULL_DISK not in str(error))
         print(f"prunelab: failed: {printable(redacted(str(error)))}{advice}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("prunelab: interrupted. The same command picks up from the last checkpoint.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        advice = str(stop) or "The same command picks up from the last checkpoint."
+        print(f"prunelab: interrupted. {advice}", file=sys.stderr)
         return 1
     return 0

@@ -13,7 +13,7 @@ from prunelab.callbacks.masks import MaskCallback
 from prunelab.callbacks.resume import ExactResumeCallback
 from prunelab.callbacks.run import RunCallback
 from prunelab.callbacks.shrink import ShrinkCallback
-from prunelab.cli.loggers import make_loggers
+from prunelab.cli.loggers import make_loggers, uses_wandb
 from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.sections import POLICY_SECTIONS, TRAINING_SECTIONS
 from prunelab.cli.trainers import callbacks_in, checkpoint_for, outer_trainer, trainer_for
@@ -42,6 +42,8 @@ _TRAINING_KEYS = [each.name for each in fields(Train) if not each.name.startswit
 def assemble(cli: PrunelabCLI, folder: RunFolder, model: dict[str, Any]) -> Run:
     """Whatever the settings alone rule out is refused here."""
     evaluation, export, options = cli.build("evaluate"), cli.build("export"), cli.build("trainer")
+    if export.artifact and not uses_wandb(options["logger"]):
+        raise InputError("export.artifact is true, but trainer.logger has no W&B. Leave one of them out.")
     data = cli.build_data(folder.result.protocol)
     evaluation.limit(data)
     export.recipe = redacted(_recipe(cli.settings["model"]["network"]))

@@ -14,6 +14,7 @@ import transformers
 
 from prunelab.core.errors import PrunelabWarning
 from prunelab.core.progress import say
+from prunelab.core.slurm import in_job
 
 # Advice from Lightning that doesn't hold here, or that only its own maintainers can follow.
 _IRRELEVANT = (
@@ -26,6 +27,7 @@ _IRRELEVANT = (
     r"The dirpath has changed from",
     r"LightningCLI's args parameter is intended",
     r".*fan_in_fan_out",
+    r"The `srun` command is available",
     r"The number of training batches .* is smaller than the logging interval",
 )
 _LEVELS = {
@@ -69,5 +71,11 @@ def tidy_console() -> Iterator[None]:
                 stack.callback(transformers.logging.enable_progress_bar)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+                stack.callback(signal.signal, number, signal.signal(number, _interrupt))
         yield
+
+
+def _interrupt(number: int, frame: Any) -> None:
+    if number == signal.SIGTERM and in_job():  # one pre-emption may bring several
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt

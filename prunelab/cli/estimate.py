@@ -102,13 +102,13 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         console.print(shortage)
 
 
-def fitting_offload(run: Run, model: dict[str, Any]) -> Offload:
-    """Settle what model.offload is, and refuse a run that clearly can't fit even so."""
+def fitting_offload(run: Run, model: dict[str, Any], runs_here: bool = True) -> Offload:
+    """Settle what model.offload is, and refuse a run that clearly can't fit even so, if it is for this machine."""
     if contents_of(run.data) is None or not isinstance(model["network"], str):
         return model["offload"]  # a module is in memory already, and a user's own data would have to be read twice
     with warnings.catch_warnings(action="ignore"), unreported():
         trainings = _describe(run, model)
-    if trainings[0][1].example is None:
+    if trainings[0][1].example is None or not runs_here:
         return model["offload"]
     estimates = []
     for trainer, workload, step in trainings:

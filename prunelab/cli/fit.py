@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,27 +11,59 @@ from typing import Any, cast
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from prunelab.cli.assembly import assemble
+from prunelab.cli.cluster import end_with_first_process
 from prunelab.cli.estimate import fitting_offload
-from prunelab.cli.loggers import close_loggers
+from prunelab.cli.loggers import close_loggers, log_export, log_stages, say_how_to_sync
 from prunelab.cli.messages import naming_the_stage
 from prunelab.cli.parser import PrunelabCLI
+from prunelab.cli.slurm import follow_fit, queue_for, stand_in_devices, submit_fit
 from prunelab.cli.summary import print_summary
 from prunelab.core.errors import InputError
 from prunelab.core.notes import kept_in, note
 from prunelab.core.progress import say
+from prunelab.core.slurm import step_tasks
 from prunelab.data.contents import contents_of, expect_training
 from prunelab.export.checksums import Exports, is_damaged, set_aside
 from prunelab.export.formats import PATHS, Formats
 from prunelab.models.pretrained import trusting
-from prunelab.runs.folder import RunFolder
-from prunelab.runs.identity import SPLITS
+from prunelab.pipeline.run import Run
+from prunelab.runs.folder import FolderTakenError, RunFolder
+from prunelab.runs.identity import PROCESSES, SPLITS
 from prunelab.runs.inputs import input_hashes
 from prunelab.study.page import write_page
 from prunelab.training.module import PrunableModule
 
 
 def run(command: str, description: str, args: Sequence[str]) -> None:
-    fit(PrunelabCLI(command, description, args))
+    cli = PrunelabCLI(command, description, args)
+    if cli.settings["slurm"] is not None:
+        return _fit_in_a_job(cli, args)
+    while True:
+        try:
+            fit(cli)
+            return
+        except FolderTakenError:
+            if step_tasks() == 1 or "MASTER_PORT" in os.environ:
+                raise
+        while RunFolder(cli.output_dir).is_in_use():  # srun has given this same run to several tasks
+            time.sleep(1)
+
+
+def _fit_in_a_job(cli: PrunelabCLI, args: Sequence[str]) -> None:
+    args, folder = [*args, f"--output_dir={cli.output_dir}", "--slurm=null"], RunFolder(cli.output_dir)
+    queue = queue_for(folder.path, cli.settings, folder.path.absolute().name)
+    if not queue.jobs():
+        try:
+            _admit(stand_in_devices(cli, folder.result.environment.get("processes")), folder)
+        finally:
+            folder.release()
+        if not folder.result.complete:
+            submit_fit(queue, args)
+    if not folder.result.complete:
+        follow_fit(queue, folder.path)
+    processes = RunFolder(folder.path).result.environment.get("processes")
+    fit(stand_in_devices(cli, processes))  # which checks that it is this command's run, and prints it
+    say_how_to_sync(folder.path)
 
 
 def fit(cli: PrunelabCLI, shares_work: bool = True) -> RunFolder:
@@ -51,14 +84,13 @@ def fit(cli: PrunelabCLI, shares_work: bool = True) -> RunFolder:
     return folder
 
 
-def _fit(cli: PrunelabCLI, folder: RunFolder, shares_work: bool) -> None:
+def _admit(cli: PrunelabCLI, folder: RunFolder) -> tuple[Run, dict[str, Any]]:
+    """The run and its model's arguments, unless the settings, the inputs or the folder rule it out."""
     cli.pin_revision(folder.result)
     model = cli.build("model")
     run = assemble(cli, folder, model)
-    run.shared = run.shared if shares_work else None
     trainer, data = run.trainer, run.data
     folder.writes = trainer.is_global_zero
-    processes = {"the number of processes": trainer.world_size} if trainer.world_size > 1 else {}
     expect_training(data, trainer)
     _check_apart_from_data(cli, folder)
     contents = contents_of(data)
@@ -67,8 +99,37 @@ def _fit(cli: PrunelabCLI, folder: RunFolder, shares_work: bool) -> None:
     elif trainer.is_global_zero:
         data.trainer = trainer
         data.prepare_data()  # which may download the files that are about to be hashed
-    inputs = input_hashes(cli.settings, data)
-    folder.admit(cli.identity | processes, inputs, cli.defaults_version)
+    processes = {PROCESSES: trainer.world_size} if trainer.world_size > 1 else {}
+    folder.admit(cli.identity | processes, input_hashes(cli.settings, data), cli.defaults_version)
+    _follow_first_processes(run)
+    return run, model
+
+
+def _follow_first_processes(run: Run) -> None:
+    """A run may go on with another number of processes. Its training steps then keep their size."""
+    result, count = run.folder.result, run.trainer.world_size
+    first, latest = result.identity.get(PROCESSES, 1), result.environment.get("processes")
+    if result.complete and count not in (first, latest):
+        raise InputError(
+            f"output_dir {run.folder.path} holds a run with other settings: {PROCESSES} was {first} and is now "
+            f"{count}. Choose another output_dir, or put that back."
+        )
+    if result.complete or count == first:
+        return
+    if run.trainer.max_steps != 0:
+        size = getattr(run.data, "batch_size", None)
+        if not isinstance(size, int) or size * first % count:
+            what = f"{size * first} samples don't divide among them" if size else "data module has no batch_size"
+            raise InputError(f"The run began with {first} processes, and can't train with {count}: its {what}.")
+        run.data.batch_size = size * first // count
+        say(f"Each process takes batches of {run.data.batch_size}, so that a step stays as large as it was.")
+    result.mark_unrepeatable("it went on with another number of processes")
+
+
+def _fit(cli: PrunelabCLI, folder: RunFolder, shares_work: bool) -> None:
+    run, model = _admit(cli, folder)
+    run.shared = run.shared if shares_work else None
+    trainer = run.trainer
     folder.result.config_files = folder.result.config_files or cli.config_files or None
     if folder.result.complete and folder.writes:
         _mend_exports(folder)
@@ -81,12 +142,21 @@ def _fit(cli: PrunelabCLI, folder: RunFolder, shares_work: bool) -> None:
         elif missing := [name for name in formats if not (folder.path / PATHS[name]).exists()]:
             adding = shlex.join(["prunelab", "export", str(folder.path), "--formats", missing[0]])
             say(f"It has no {missing[0]} export. Add one with: {adding}")
+        if _awaits_upload(run):
+            loggers = run.make_loggers()
+            log_export(loggers, folder)
+            close_loggers(loggers, succeeded=True)
         return
+    if trainer.world_size > 1:
+        end_with_first_process()
     model["offload"] = fitting_offload(run, model)
     say(f"Running in {folder.path}")
     module = PrunableModule(**model)
     try:
         run.execute(module)
+        log_stages(trainer.loggers, folder)
+        if _awaits_upload(run):
+            log_export(trainer.loggers, folder)
     except SystemExit:  # how Lightning ends after Ctrl-C or SIGTERM
         raise KeyboardInterrupt from None
     except MisconfigurationException as error:
@@ -94,6 +164,12 @@ def _fit(cli: PrunelabCLI, folder: RunFolder, shares_work: bool) -> None:
     finally:
         with suppress(OSError):
             close_loggers(trainer.loggers, succeeded=folder.result.complete)
+
+
+def _awaits_upload(run: Run) -> bool:
+    folder = run.folder
+    is_new = "artifact" not in (folder.result.export or {})
+    return run.export.artifact and folder.writes and folder.export.exists() and is_new
 
 
 def _check_apart_from_data(cli: PrunelabCLI, folder: RunFolder) -> None:

@@ -64,6 +64,8 @@ training:
   --trainer.max_steps N         0 prunes without fine-tuning; by default, one epoch
   --trainer.accelerator NAME    auto (default), cpu, cuda or mps
   --trainer.logger false        don't log to W&B
+  --trainer.devices N           how many devices share the work (1)
+  --slurm.partition NAME        run as a Slurm job; also --slurm.time and submitit's other keys
   --seed_everything N           the seed (0)
 
 results:

@@ -143,6 +143,11 @@ class PrunelabCLI(LightningCLI):
         parser.add_class_arguments(ModelCheckpoint, "checkpoint", instantiate=False)
         parser.add_class_arguments(SECTIONS["export"], "export")
         parser.add_lightning_class_args(Trainer, "trainer")
+        parser.add_argument(
+            "--slurm",
+            type=dict[str, str | int | float | bool | list | dict | None] | None,  # with Any, 1:30:00 would be 5400
+            help="Run as a Slurm job, with submitit's keys, such as partition.",
+        )
         parser.set_defaults(_DEFAULTS)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:

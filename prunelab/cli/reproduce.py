@@ -30,6 +30,8 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     parser.add_argument("run", type=Path, help="a finished run's folder")
     parser.add_argument("--output_dir", type=Path, help="for the new run; by default, beside the first")
     options, flags = parser.parse_known_args(args)
+    if any(flag.startswith("--slurm") for flag in flags):
+        raise InputError("`prunelab reproduce` takes no slurm keys. Run it under srun.")
     first = RunFolder(options.run.expanduser().resolve())
     if not first.result.complete or not first.config.is_file():
         raise InputError(f"{options.run} isn't a finished run. Name the output_dir of one.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from prunelab.cli.cluster import plugins_for
 from prunelab.cli.config_files import read_yaml
 from prunelab.cli.estimate import offload_for_scoring
 from prunelab.cli.messages import naming_the_stage, reported
@@ -26,7 +27,7 @@ from prunelab.runs.migrations import DATA_VERSION
 from prunelab.runs.result import RunResult
 from prunelab.training.module import PrunableModule
 
-_IDLE_KEYS = ["stages", "stages+", "pruning", *OPTIONAL_SECTIONS, "checkpoint", "export"]
+_IDLE_KEYS = ["stages", "stages+", "pruning", *OPTIONAL_SECTIONS, "checkpoint", "export", "slurm"]
 _IDLE_KEYS += [f"model.{key}" for key in ("network", "finetune", "learning_rate", "optimizer", "lr_schedule")]
 
 
@@ -61,8 +62,10 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         note("evaluate.kl_divergence is left out: only `prunelab fit` has the dense model to compare with.")
 
     with reported("trainer"):
-        keys: tuple[str, ...] = ("accelerator", "devices", "enable_progress_bar")
-        trainer = Trainer(logger=False, enable_checkpointing=False, **{key: options[key] for key in keys})
+        devices = options["devices"][:1] if isinstance(options["devices"], list) else 1  # no other process is started
+        alone = {"accelerator": options["accelerator"], "devices": devices, "num_nodes": 1, "plugins": None}
+        alone |= {"plugins": plugins_for(alone), "enable_progress_bar": options["enable_progress_bar"]}
+        trainer = Trainer(logger=False, enable_checkpointing=False, **alone)
     with trusting(model["trust_remote_code"]):
         keys = ("network", "task", "dtype", "revision", "tokenizer", "labels", "trust_remote_code")
         module = PrunableModule(**{key: model[key] for key in keys}, offload=offload_for_scoring(model))
@@ -165,7 +168,7 @@ def _has_finished(cli: PrunelabCLI) -> bool:
     stored = folder.result.identity
     if not folder.result.complete or stored.get("model.network") != cli.identity["model.network"]:
         return False
-    scoring = ("data", "evaluate", "model.task", "the number of processes")
+    scoring = ("data", "evaluate", "model.task")
     identity = {key: value for key, value in cli.identity.items() if not key.startswith(scoring)}
     identity |= {key: value for key, value in stored.items() if key.startswith(scoring)}
     cli.pin_revision(folder.result)

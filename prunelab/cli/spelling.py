@@ -43,7 +43,7 @@ class _Speller:
     """The arguments of a class that isn't prunelab's are left as they are, so it remembers where those were named."""
 
     def __init__(self) -> None:
-        self._foreign: dict[_Path, bool] = {}
+        self._foreign: dict[_Path, bool] = {("slurm",): True}
 
     def flag_value(self, text: str, path: _Path) -> str:
         names_file = path[0] in _SECTIONS and len(path) == 1 and text.lower().endswith((".yaml", ".yml"))

@@ -5,16 +5,19 @@ import json
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prunelab.cli.assembly import assemble
 from prunelab.cli.config_files import read_yaml
 from prunelab.cli.estimate import fitting_offload
+from prunelab.cli.loggers import say_how_to_sync
 from prunelab.cli.parser import PrunelabCLI
+from prunelab.cli.slurm import queue_for, stand_in_devices, undone_if_refused
 from prunelab.cli.summary import print_columns
-from prunelab.core.errors import InputError, SweepError, check_at_least, required
+from prunelab.core.errors import InputError, JobError, SweepError, check_at_least, required
 from prunelab.core.notes import unreported
 from prunelab.core.progress import say
 from prunelab.core.secrets import REDACTED, redacted
@@ -27,19 +30,22 @@ from prunelab.runs.result import RunResult
 from prunelab.study.protocols import protocol_of
 from prunelab.study.sweep_file import Sweep, read_sweep
 
-_STATES = {"COMPLETE": "complete", "PRUNED": "stopped early", "FAIL": "failed", "RUNNING": "with another worker"}
+if TYPE_CHECKING:
+    from prunelab.study.trials import Trials
+
+_STATES = {"COMPLETE": "complete", "PRUNED": "stopped early", "FAIL": "failed"}
 
 
 def run(command: str, description: str, args: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         f"prunelab {command}",
         description=description,
-        epilog="Any other flag goes to each run's fit.",
+        epilog="Any other flag goes to each run's fit. With --slurm.partition NAME, each trial is a Slurm job.",
         allow_abbrev=False,
     )
     parser.add_argument("file", type=Path, help="the sweep, in W&B's format")
     parser.add_argument("--output_dir", type=Path, help="each run gets a folder in it; by default runs/<name>")
-    parser.add_argument("--workers", type=int, default=1, help="how many trials run at a time")
+    parser.add_argument("--workers", type=int, help="how many trials run at a time; by default 1, or under Slurm many")
     parser.add_argument("--count", type=int, help="how many trials in all, in place of the file's run_cap")
     parser.add_argument("--storage", help="a journal file or a database's URL; by default, a journal in output_dir")
     parser.add_argument("--retry_failed", action="store_true", help="run failed trials again, from their checkpoints")
@@ -47,19 +53,52 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     check_at_least("--workers", options.workers, 1)
     sweep = read_sweep(read_yaml(options.file), options.count).with_flags(extra)
     required("optuna", "prunelab sweep", "sweep")
-    from prunelab.study.trials import Trials, defaults_version, number_of
-    from prunelab.study.workers import Workers, run_folder
+    from prunelab.cli.slurm_sweep import check_for_sweep, follow_trials, submit_missing
+    from prunelab.study.trials import Trials, defaults_version, was_checked
+    from prunelab.study.workers import Workers
 
     name = str(sweep.content.get("name") or options.file.stem)
     folder = (options.output_dir or Path("runs", Path(name).name)).expanduser()
     version = defaults_version(name, folder, options.storage)
     sample = _sample_trial(sweep, version)
-    _check_grid(sweep, version, folder)
+    queue = None if sample.settings["slurm"] is None else queue_for(folder, sample.settings, name)
+    if queue:
+        check_for_sweep(queue, sweep, options.workers)
+    if not was_checked(sweep, name, folder, options.storage):
+        _check_grid(sweep, version, folder, runs_here=queue is None)
 
     def define(defined: Sweep) -> dict[str, Any]:
         return _definition(defined, sample if defined is sweep else _sample_trial(defined, version))
 
-    trials = Trials(sweep, name, folder, options.storage, define)
+    with undone_if_refused(folder) if queue else nullcontext():
+        trials = Trials(sweep, name, folder, options.storage, define)
+        sweep = _resumed(sweep, sample, trials, folder, version)
+        if options.retry_failed:
+            trials.retry_failed()
+        say(f"Running {trials.left()} of {sweep.trials} trials in {folder}, with their output in logs/")
+        if queue:
+            plan = {"name": name, "folder": str(folder), "storage": options.storage, "defaults_version": version}
+            with queue.left_running():
+                submit_missing(queue, sweep, trials, options.workers, plan)
+    lost = []
+    if queue:
+        with queue.left_running():
+            lost = follow_trials(queue, trials)
+    else:
+        Workers(sweep, trials, folder, name, options.workers or 1, sample.settings["trainer"]["devices"], version).run()
+    if not sample.settings["export"]["formats"] and not trials.left():
+        forget_models(folder / SHARED_FOLDER)
+    _print_trials(sweep, trials, folder, "unfinished" if queue else "with another worker")
+    if queue and trials.left():
+        advice = f"Trials that are left: {trials.left()}. The same command submits them."
+        raise JobError("\n".join([advice, *lost]))
+
+
+def _resumed(sweep: Sweep, sample: PrunelabCLI, trials: "Trials", folder: Path, version: int) -> Sweep:
+    """Checked against the runs that it has made so far, and on their model's commit."""
+    from prunelab.study.trials import number_of
+    from prunelab.study.workers import run_folder
+
     started = {
         run_folder(folder, number_of(trial), seed): trial.user_attrs["values"]
         for trial in trials.all
@@ -68,22 +107,20 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     }
     started = {path: values for path, values in started.items() if path.exists()}
     _check_inputs(sweep, version, started)
-    sweep = _pinned(sweep, sample, next((RunFolder(path).result for path in started), RunResult()))
-    if options.retry_failed:
-        trials.retry_failed()
-    finished = sum(trial.state.is_finished() for trial in trials.all)
-    say(f"Running {max(0, sweep.trials - finished)} of {sweep.trials} trials in {folder}, with their output in logs/")
-    Workers(sweep, trials, folder, name, options.workers, sample.settings["trainer"]["devices"], version).run()
+    return _pinned(sweep, sample, next((RunFolder(path).result for path in started), RunResult()))
+
+
+def _print_trials(sweep: Sweep, trials: "Trials", folder: Path, if_open: str) -> None:
+    from prunelab.study.trials import number_of
+    from prunelab.study.workers import run_folder
 
     names, done = [parameter.name for parameter in sweep.parameters], trials.all
-    if not sample.settings["export"]["formats"] and all(trial.state.is_finished() for trial in done):
-        forget_models(folder / SHARED_FOLDER)
     rows = [
         [
             str(number_of(trial)),
             *(_shown(trial.user_attrs.get("values", {}).get(name)) for name in names),
             *[_shown(trial.value) if trial.state.name == "COMPLETE" else ""] * bool(sweep.metric),
-            f"{_STATES[trial.state.name]} {trial.user_attrs.get('error', '')}".strip(),
+            f"{_STATES.get(trial.state.name, if_open)} {trial.user_attrs.get('error', '')}".strip(),
         ]
         for trial in done
     ]
@@ -96,11 +133,12 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         if sweep.metric:
             _print_best(values, sweep.maximises)
         print(f"Compare with: prunelab report {shlex.quote(str(folder))}")
-    elif all(trial.state.is_finished() for trial in done):
+        say_how_to_sync(folder, "trial-*/")
+    elif not trials.left():
         raise SweepError("No trial completed.")
 
 
-def _check_grid(sweep: Sweep, version: int, folder: Path) -> None:
+def _check_grid(sweep: Sweep, version: int, folder: Path, runs_here: bool) -> None:
     """Refuse any combination that its settings, its data or the model's shapes rule out."""
     read = set()
     for number in range(sweep.trials) if sweep.method == "grid" else ():
@@ -108,6 +146,8 @@ def _check_grid(sweep: Sweep, version: int, folder: Path) -> None:
         try:
             with unreported():
                 cli = PrunelabCLI("fit", "", sweep.flags(values, sweep.seeds[0]), version)
+                if not runs_here:
+                    stand_in_devices(cli)
                 model = cli.build("model")
                 run = assemble(cli, RunFolder(folder / "unused"), model)
                 named = json.dumps({key: value for key, value in cli.identity.items() if _shapes_the_input(key)})
@@ -116,7 +156,7 @@ def _check_grid(sweep: Sweep, version: int, folder: Path) -> None:
                     input_hashes(cli.settings, run.data)
                     expect_training(run.data, run.trainer)
                     with trusting(model["trust_remote_code"]):
-                        fitting_offload(run, model)  # which builds the model without its weights
+                        fitting_offload(run, model, runs_here)  # which builds the model without its weights
         except InputError as error:
             flags = ", ".join(f"{name}={_shown(value)}" for name, value in values.items())
             raise InputError(f"With {flags}: {error}") from error

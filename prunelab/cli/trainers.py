@@ -12,6 +12,7 @@ from prunelab.callbacks.checkpoint import RunCheckpoint
 from prunelab.callbacks.lottery import LotteryCallback
 from prunelab.callbacks.progress import PlainProgressBar
 from prunelab.callbacks.stopping import StopCallback
+from prunelab.cli.cluster import plugins_for
 from prunelab.cli.messages import reported
 from prunelab.compat.lightning import starts_processes_afresh
 from prunelab.core.errors import InputError, check_at_least
@@ -76,6 +77,6 @@ def _trainer(options: dict[str, Any], callbacks: list[Callback]) -> Trainer:
         raise InputError("trainer.limit_test_batches doesn't reach prunelab's evaluation. Use evaluate.max_samples.")
     if options["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks = [*callbacks, TQDMProgressBar() if sys.stderr.isatty() else PlainProgressBar()]
-    options = options | {"callbacks": callbacks, "logger": False}
     with reported("trainer"):
+        options = options | {"callbacks": callbacks, "logger": False, "plugins": plugins_for(options)}
         return Trainer(**options)

@@ -27,6 +27,7 @@ class Vocabulary:
     def __init__(self) -> None:
         self.public = [value for name in prunelab.__all__ if inspect.isclass(value := getattr(prunelab, name))]
         self.keys = {*REQUIRED_SECTIONS, *OPTIONAL_SECTIONS, *CLASS_PARTS, "seed_everything", "output_dir", "config"}
+        self.keys.add("slurm")
         self.shares: set[str] = set()
         self.counts: set[str] = set()
         self.bases: dict[str, type] = {"data": LightningDataModule, "optimizer": torch.optim.Optimizer}

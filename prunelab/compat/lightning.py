@@ -3,11 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from itertools import tee
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
@@ -15,8 +17,10 @@ from lightning.pytorch.trainer.call import _call_and_handle_interrupt
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader, seed
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 T = TypeVar("T")
+_PATIENCE = timedelta(days=1)  # of the others, while the first process writes a large model
 _select_checkpoint = _CheckpointConnector._select_ckpt_path
 
 
@@ -47,10 +51,19 @@ def run_in_processes(trainer: Trainer, work: Callable[[], None]) -> None:
 
     def set_up_and_work() -> None:
         trainer.strategy.setup_environment()
-        trainer._data_connector.prepare_data()
-        trainer.strategy.barrier()
-        datamodule_of(trainer).setup(stage=TrainerFn.FITTING)
-        work()
+        if trainer.world_size > 1 and getattr(trainer.strategy, "_timeout", None) == default_pg_timeout:
+            _set_pg_timeout(_PATIENCE)
+        try:
+            trainer._data_connector.prepare_data()
+            trainer.strategy.barrier()
+            datamodule_of(trainer).setup(stage=TrainerFn.FITTING)
+            work()
+        except BaseException:
+            # Lightning would kill this process once it saw the others end, before it had closed its logs.
+            others = getattr(trainer.strategy.launcher, "procs", [])
+            while others:
+                others.pop().kill()
+            raise
 
     _call_and_handle_interrupt(trainer, set_up_and_work)
 

@@ -23,6 +23,10 @@ class SweepError(RuntimeError):
     """A sweep ended with nothing to choose from."""
 
 
+class JobError(RuntimeError):
+    """A Slurm job ended before its work did."""
+
+
 class PrunelabWarning(UserWarning):
     """A skip or a fallback: the work went on, but not quite as asked."""
 

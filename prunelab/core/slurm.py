@@ -1,8 +1,11 @@
 """The Slurm job that this process is in, as its environment describes it."""
 
 import os
+import subprocess
 
 import psutil
+
+SECONDS_TO_REQUEUE = 120  # that the other tasks give the first, as srun may end them all once one has ended
 
 
 def in_job() -> bool:
@@ -27,8 +30,9 @@ def own_cores() -> int:
     process, cores = psutil.Process(), psutil.cpu_count(logical=False) or 1
     allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cores
     tasks_here = max(1, step_tasks() // (_number("SLURM_STEP_NUM_NODES") or 1))
-    on_node = _number("SLURM_CPUS_ON_NODE")
-    given = on_node // tasks_here if on_node else _number("SLURM_CPUS_PER_TASK") or cores
+    share, asked = _number("SLURM_CPUS_ON_NODE") // tasks_here, _number("SLURM_CPUS_PER_TASK")
+    # A batch script has the cores of all its job's tasks on the node.
+    given = (asked or share if "SLURM_STEP_NUM_TASKS" in os.environ else share or asked) or cores
     return max(1, min(cores, allowed, given))
 
 
@@ -36,6 +40,12 @@ def job_memory() -> int | None:
     """The bytes that the job asked for on this node, whether or not the cluster enforces that."""
     megabytes = _number("SLURM_MEM_PER_NODE") or _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE")
     return megabytes * 2**20 or None
+
+
+def is_running() -> bool:
+    """False once Slurm is ending the job. To requeue it then would bring back one that the user has cancelled."""
+    state = subprocess.run(["squeue", "--noheader", "--format=%T", f"--jobs={job_id()}"], capture_output=True)
+    return state.stdout.strip() == b"RUNNING"
 
 
 def _number(name: str) -> int:

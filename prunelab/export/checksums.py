@@ -25,6 +25,7 @@ class Exports(TypedDict, total=False):
     verified: bool
     sha256: dict[str, dict[str, str]]
     gguf_type: Any
+    artifact: str
 
 
 def checksums(export: Path) -> dict[str, str]:

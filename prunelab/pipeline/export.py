@@ -8,6 +8,7 @@ from torch import Tensor
 
 from prunelab.compat.lightning import datamodule_of, isolate_rng, steps_so_far
 from prunelab.compat.torch import tree_map_only
+from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.data.classes import name_classes
 from prunelab.data.contents import contents_of
@@ -38,6 +39,7 @@ class Export:
         formats: What to write. The others are made from safetensors, so they bring that too. [] keeps no weights.
         dtype: Of the exported weights. By default model.dtype, or else the dtype that the model came in.
         gguf_type: How the gguf format stores the layers. By default, F16.
+        artifact: Also upload the export to W&B, with its lineage.
     """
 
     def __init__(
@@ -45,7 +47,11 @@ class Export:
         formats: list[Format] = ["safetensors"],  # noqa: B006 - the signature is the config's default
         dtype: DType | None = None,
         gguf_type: GGUFType | None = None,
+        artifact: bool = False,
     ) -> None:
+        if artifact and not formats:
+            raise InputError("export.artifact is true, but export.formats is empty, so there is nothing to upload.")
+        self.artifact = artifact
         self.formats = Formats(formats, gguf_type)
         self.dtype = dtype
         self.recipe: dict[str, Any] | None = None  # how to build a network that isn't a Hugging Face model

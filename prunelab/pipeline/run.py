@@ -24,6 +24,7 @@ from prunelab.pipeline.trainings import Training
 from prunelab.runs.folder import RunFolder
 from prunelab.stages.runner import Runner
 from prunelab.stages.stage_list import StageList
+from prunelab.training.data_parallel import processes_of
 from prunelab.training.logging import log_figures, publish_sparsity
 from prunelab.training.module import PrunableModule
 from prunelab.training.private_run import owner_only, remove_secrets, withhold_figures
@@ -143,3 +144,4 @@ class Run:
                 self.export.write(module, self.folder, runner.untouched())
                 if "gguf" in self.export.formats.names:
                     scores.score_gguf(self.folder.path / PATHS["gguf"])
+            processes_of(self.trainer).wait()  # a launcher may end a job soon after its first task ends

@@ -18,12 +18,16 @@ from prunelab.core.saved import is_intact, readable
 from prunelab.export.formats import PATHS
 from prunelab.export.loading import EXPORT_FOLDER
 from prunelab.runs.environment import peak_memory_bytes
-from prunelab.runs.identity import Identity, differences
+from prunelab.runs.identity import PROCESSES, Identity, differences
 from prunelab.runs.inputs import Inputs, changed_inputs
 from prunelab.runs.migrations import DEFAULTS_VERSION
 from prunelab.runs.result import Phase, RunResult
 
 RUN_KEY = "prunelab_run"  # in a checkpoint, the id of the run that saved it
+
+
+class FolderTakenError(InputError):
+    """Another process has the folder."""
 
 
 class RunFolder:
@@ -148,6 +152,9 @@ class RunFolder:
         if commit in (stored.get("model.revision"), identity.get("model.revision")):  # the inputs compare the commits
             stored.pop("model.revision", None)
             identity.pop("model.revision", None)
+        for key in (PROCESSES, "trainer.num_nodes"):  # a run may go on with others
+            stored.pop(key, None)
+            identity.pop(key, None)
         changed = differences(stored, identity)
         if changed:
             raise InputError(
@@ -181,7 +188,7 @@ class RunFolder:
 
     def _check_not_just_taken(self) -> None:
         if not self._started and self.result_file.exists():
-            raise InputError(f"Another run has just taken output_dir {self.path}. Choose another output_dir.")
+            raise FolderTakenError(f"Another run has just taken output_dir {self.path}. Choose another output_dir.")
 
     def _check_writable(self) -> None:
         existing = nearest_folder(self.path)
@@ -192,6 +199,6 @@ class RunFolder:
         try:
             self._lock.acquire()
         except Timeout:
-            raise InputError(
+            raise FolderTakenError(
                 f"Another prunelab process is running in output_dir {self.path}. Wait for it, or choose another."
             ) from None

@@ -14,6 +14,7 @@ from prunelab.core.secrets import redacted
 Identity = dict[str, Any]
 
 SPLITS = [f"data.{split}" for split in ("train", "validation", "test", "calibration", "replay")]
+PROCESSES = "the number of processes"  # that the run began with, if more than one
 _WITHOUT_EFFECT = (
     "output_dir",
     "budget",
@@ -24,9 +25,11 @@ _WITHOUT_EFFECT = (
     "evaluate.continuations",
     "evaluate.prompts",
     "model.trust_remote_code",
+    "export.artifact",
     "export.formats",
     "export.gguf_type",
     "model.offload",
+    "slurm*",
     "trainer.accelerator",
     "trainer.check_val_every_n_epoch",
     "trainer.default_root_dir",

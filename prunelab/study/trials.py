@@ -4,7 +4,7 @@ import hashlib
 import socket
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,19 @@ from prunelab.study.sweep_file import Sweep, read_sweep
 
 FORMAT_VERSION = 2
 STORAGE = "sweep.journal"
+_JOB = "job "
 _SILENCE = 600  # seconds, after which another machine's trial counts as abandoned
 
 
 def number_of(trial: FrozenTrial | optuna.Trial) -> int:
     """Optuna can't reopen a trial, so a retry is a new one that goes by the first one's number."""
     return trial.user_attrs.get("retries", trial.number)
+
+
+def job_of(trial: FrozenTrial) -> str | None:
+    """The Slurm job that has it, or had it last."""
+    owner = trial.user_attrs.get("owner", [""])[0]
+    return owner.removeprefix(_JOB) if owner.startswith(_JOB) else None
 
 
 @dataclass
@@ -60,25 +67,49 @@ class Claim:
 
 def defaults_version(name: str, folder: Path, storage: str | None) -> int:
     """Of the defaults that a sweep began with. Today's, if it hasn't begun."""
+    attributes = _attributes(name, folder, storage)
+    return DEFAULTS_VERSION if attributes is None else defaults_of_sweep(attributes, folder)
+
+
+def was_checked(sweep: Sweep, name: str, folder: Path, storage: str | None) -> bool:
+    """Whether an earlier command has checked each of these very combinations."""
+    return (_attributes(name, folder, storage) or {}).get("checked") == _combinations(sweep)
+
+
+def _combinations(sweep: Sweep) -> str:
+    return hashlib.sha256(repr([redacted(sweep.content["parameters"]), sweep.trials]).encode()).hexdigest()
+
+
+def _attributes(name: str, folder: Path, storage: str | None) -> dict[str, Any] | None:
     location = storage or str(folder / STORAGE)
     if "://" not in location and not Path(location).exists():
-        return DEFAULTS_VERSION
+        return None
     try:
-        study = optuna.load_study(study_name=name if storage else "sweep", storage=_open(location))
+        return optuna.load_study(study_name=name if storage else "sweep", storage=_open(location)).user_attrs
     except KeyError:
-        return DEFAULTS_VERSION
-    return defaults_of_sweep(study.user_attrs, folder)
+        return None
 
 
 class Trials:
     def __init__(
-        self, sweep: Sweep, name: str, folder: Path, storage: str | None, define: Callable[[Sweep], dict[str, Any]]
+        self,
+        sweep: Sweep,
+        name: str,
+        folder: Path,
+        storage: str | None,
+        define: Callable[[Sweep], dict[str, Any]] | None,
+        job: str | None = None,
     ) -> None:
-        """`define` gives whatever must stay the same for the stored trials to belong to a sweep."""
+        """`define` gives whatever must stay the same for the stored trials to belong to a sweep.
+
+        A Slurm `job` has none, as the command that submitted it has checked that.
+        """
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._sweep, self._locks, definition = sweep, folder / ".locks", define(sweep)
-        # Whose locks say whether a trial is alive.
-        self._owner = hashlib.sha256(f"{socket.gethostname()} {folder.resolve()}".encode()).hexdigest()[:8]
+        self._sweep, self._locks, definition = sweep, folder / ".locks", define(sweep) if define else {}
+        # Whose locks say whether a trial is alive. A job may be requeued to another machine.
+        machine = hashlib.sha256(f"{socket.gethostname()} {folder.resolve()}".encode()).hexdigest()[:8]
+        self._owner = _JOB + job if job else machine
+        self._is_named = storage is not None
         self._locks.mkdir(parents=True, exist_ok=True)
         direction: Any = "maximize" if sweep.maximises else "minimize"
         with FileLock(self._locks / "study"):
@@ -92,6 +123,13 @@ class Trials:
                 study.set_user_attr("defaults_version", DEFAULTS_VERSION)
                 study.set_user_attr("format_version", FORMAT_VERSION)
         check_version(study.user_attrs["format_version"], FORMAT_VERSION, "The sweep's storage")
+        self._study, self._id = study, self._storage.get_study_id_from_name(name)
+        if define:
+            self._admit(definition, define, direction)
+        self._sweep = replace(sweep, earlier=renamed_classes(study.user_attrs.get("earlier_grids", [])))
+
+    def _admit(self, definition: dict[str, Any], define: Callable[[Sweep], dict[str, Any]], direction: str) -> None:
+        study = self._study
         stored, definition = renamed_classes(study.user_attrs["definition"]), renamed_classes(dict(definition))
         if not study.get_trials(states=[TrialState.COMPLETE]) and "metric" in stored:  # nothing rests on it yet
             study.set_user_attr("definition", stored := stored | {"metric": definition["metric"]})
@@ -100,12 +138,12 @@ class Trials:
         comparable = renamed_classes(define(before)) if before else definition
         changed = differences(stored, comparable) + ["its goal"] * (study.direction.name.lower() != direction)
         if changed:
-            remedy = "name and output_dir" if storage else "output_dir"
+            remedy = "name and output_dir" if self._is_named else "output_dir"
             raise InputError(f"The sweep has changed since it began: {'; '.join(changed)}. Choose another {remedy}.")
-        self._study = study
         if before:
             self._take_additions(before, definition)
-        self._sweep = replace(sweep, earlier=renamed_classes(study.user_attrs.get("earlier_grids", [])))
+        if study.user_attrs.get("checked") != _combinations(self._sweep):
+            study.set_user_attr("checked", _combinations(self._sweep))
 
     def _before_additions(self, parameters: Mapping[str, Any]) -> Sweep | None:
         """The sweep with the parameters that are stored, if today's only add to them."""
@@ -132,8 +170,21 @@ class Trials:
     @property
     def all(self) -> list[FrozenTrial]:
         # Two machines may both ask for the last one.
-        latest = {number_of(trial): trial for trial in self._study.get_trials() if not trial.user_attrs.get("surplus")}
-        return list(latest.values())
+        stored = self._study.get_trials(deepcopy=False)
+        return list({number_of(trial): trial for trial in stored if "surplus" not in trial.user_attrs}.values())
+
+    def left(self) -> int:
+        """How many trials are still to be finished, those that are running included."""
+        known = self.all
+        unfinished = sum(not trial.state.is_finished() for trial in known)
+        return unfinished + (0 if self._is_met() else max(0, self._sweep.trials - len(known)))
+
+    def release(self, live_jobs: Collection[str]) -> None:
+        """Let any job take the open trials, except those of these jobs. A live worker's lock still guards its own."""
+        with FileLock(self._locks / "study"):
+            for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+                if job_of(trial) not in live_jobs:
+                    self._storage.set_trial_user_attr(self._trial_id(trial.number), "owner", ["", 0])
 
     def retry_failed(self) -> None:
         with FileLock(self._locks / "study"):
@@ -142,15 +193,16 @@ class Trials:
     def claim(self) -> Claim | None:
         """An abandoned trial, a retry, or else a new one. None when there is no more to do."""
         with FileLock(self._locks / "study"):
-            for earlier in self.all:
-                if earlier.state is TrialState.RUNNING and (claim := self._adopt(earlier)):
+            running = self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
+            for earlier in sorted(running, key=lambda trial: trial.user_attrs.get("owner", [""])[0] != self._owner):
+                claim = self._adopt(earlier)
+                if claim:
                     return claim
-            met = any(t.state is TrialState.COMPLETE and self._sweep.is_met_by(t.value or 0) for t in self.all)
-            waiting = any(trial.state is TrialState.WAITING for trial in self.all)
-            if not waiting and (met or len(self.all) >= self._sweep.trials):
+            waiting = self._study.get_trials(deepcopy=False, states=[TrialState.WAITING])
+            if not waiting and (self._is_met() or len(self._numbers()) >= self._sweep.trials):
                 return None
             trial = self._study.ask()
-            if sum(number_of(each) <= number_of(trial) for each in self.all) > self._sweep.trials:
+            if self._numbers().index(number_of(trial)) >= self._sweep.trials:
                 trial.set_user_attr("surplus", True)
                 self._study.tell(trial, state=TrialState.FAIL)
                 return None
@@ -163,14 +215,25 @@ class Trials:
         state = TrialState.FAIL if error else TrialState.PRUNED if objective is None else TrialState.COMPLETE
         self._study.tell(claim.trial.number, objective, state, skip_if_finished=True)
 
+    def _is_met(self) -> bool:
+        if "target" not in self._sweep.content.get("metric", {}):
+            return False
+        return any(each.state is TrialState.COMPLETE and self._sweep.is_met_by(each.value or 0) for each in self.all)
+
+    def _numbers(self) -> list[int]:
+        """Of all trials, in order."""
+        return list(map(number_of, self.all))
+
+    def _trial_id(self, stored_number: int) -> int:
+        return self._storage.get_trial_id_from_study_id_trial_number(self._id, stored_number)
+
     def _adopt(self, trial: FrozenTrial) -> Claim | None:
         began = trial.datetime_start.timestamp() if trial.datetime_start else 0
         owner, heard = trial.user_attrs.get("owner", (None, began))
         return self._take(trial.number) if owner == self._owner or time.time() - heard > _SILENCE else None
 
     def _take(self, stored_number: int) -> Claim | None:
-        study_id = self._storage.get_study_id_from_name(self._study.study_name)
-        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, stored_number)
+        trial_id = self._trial_id(stored_number)
         number, sweep = number_of(self._storage.get_trial(trial_id)), self._sweep
         lock = FileLock(self._locks / f"trial-{number}", blocking=False)
         try:
@@ -180,7 +243,7 @@ class Trials:
         if self._storage.get_trial(trial_id).state.is_finished():  # by that worker, a moment ago
             lock.release()
             return None
-        place = sum(number_of(each) < number for each in self.all)
+        place = self._numbers().index(number)
         first, factor = sweep.halving or (1, 2)
         pruner = optuna.pruners.SuccessiveHalvingPruner(first, factor) if sweep.halving else optuna.pruners.NopPruner()
         study = optuna.load_study(

@@ -2,8 +2,6 @@
 
 import math
 import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import cycle, islice
@@ -11,16 +9,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import psutil
 import torch
 
 from prunelab.core.errors import InputError, SweepError
 from prunelab.core.files import AFTER_A_FULL_DISK
 from prunelab.core.progress import say
+from prunelab.core.slurm import in_job, own_cores
 from prunelab.pipeline.shared import SHARED_FOLDER, SHARED_VARIABLE
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.history import read_history
 from prunelab.runs.migrations import DEFAULTS_VARIABLE, DEFAULTS_VERSION
+from prunelab.study.fit_process import FitProcess
 from prunelab.study.sweep_file import Sweep
 from prunelab.study.trials import Claim, Trials
 
@@ -68,7 +67,7 @@ class Workers:
         """`devices` is a trial's `trainer.devices`."""
         self._sweep, self._trials, self._folder, self._count = sweep, trials, folder, count
         self._interrupted = threading.Event()
-        threads = {"OMP_NUM_THREADS": str(max(1, (psutil.cpu_count(logical=False) or 1) // count))} if count > 1 else {}
+        threads = {"OMP_NUM_THREADS": str(max(1, own_cores() // count))} if count > 1 else {}
         named = {
             f"WANDB_{key.upper()}": str(sweep.content[key]) for key in ("project", "entity") if key in sweep.content
         }
@@ -89,23 +88,35 @@ class Workers:
             finally:
                 self._interrupted.set()
 
+    def run_one(self, stop: threading.Event) -> bool:
+        """The next trial, in this thread. False if `stop` came first."""
+        self._interrupted, claim = stop, self._trials.claim()
+        return claim is None or self._run_trial(claim, self._environment)
+
     def _work(self, environment: dict[str, str]) -> None:
         while not self._interrupted.is_set() and (claim := self._trials.claim()):
-            try:
-                objective = fmean(self._run(claim, seed, environment) for seed in self._sweep.seeds)
-                self._trials.finish(claim, objective)
-                outcome = f"validation/{self._sweep.metric} is {objective:.5g}" if self._sweep.metric else "complete"
-            except _StoppedEarlyError:
-                self._trials.finish(claim)
-                outcome = "stopped early"
-            except _FailedError as error:
-                self._trials.finish(claim, error=str(error))
-                outcome = f"failed: {error}"
-            except KeyboardInterrupt:  # it stays open, for the next start
-                return
-            finally:
-                claim.lock.release()
-            say(f"Trial {claim.number}: {outcome}")
+            self._run_trial(claim, environment)
+
+    def _run_trial(self, claim: Claim, environment: dict[str, str]) -> bool:
+        """False if it was interrupted. It then stays open, for the next start."""
+        try:
+            objective = fmean(self._run(claim, seed, environment) for seed in self._sweep.seeds)
+            self._trials.finish(claim, objective)
+            outcome = f"validation/{self._sweep.metric} is {objective:.5g}" if self._sweep.metric else "complete"
+        except _StoppedEarlyError:
+            self._trials.finish(claim)
+            outcome = "stopped early"
+        except _FailedError as error:
+            if self._interrupted.wait(_POLL_SECONDS * in_job()):  # Slurm's signal may have reached the run first
+                return False
+            self._trials.finish(claim, error=str(error))
+            outcome = f"failed: {error}"
+        except KeyboardInterrupt:
+            return False
+        finally:
+            claim.lock.release()
+        say(f"Trial {claim.number}: {outcome}")
+        return True
 
     def _run(self, claim: Claim, seed: int | None, environment: dict[str, str]) -> float:
         path = run_folder(self._folder, claim.number, seed)
@@ -133,34 +144,16 @@ class Workers:
 
     def _fit(self, claim: Claim, seed: int | None, path: Path, environment: dict[str, str]) -> None:
         flags = [*self._sweep.flags(claim.values, seed), f"--output_dir={path}", "--trainer.enable_progress_bar=false"]
-        log = self._folder / "logs" / f"{path.name}.log"
-        log.parent.mkdir(exist_ok=True)
-        with log.open("ab") as output:
-            # In a session of its own, it gets one signal from here, not a second from the terminal.
-            process = subprocess.Popen(
-                [sys.executable, "-m", "prunelab", "fit", *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                start_new_session=True,
-            )
-        try:
+        with FitProcess([*flags, "--slurm=null"], self._folder / "logs" / f"{path.name}.log", environment) as process:
             self._follow(process, claim, RunFolder(path) if seed == self._sweep.seeds[0] else None)
-        finally:
-            process.terminate()
-            process.wait()
-        if process.returncode:
-            lines = log.read_text("utf-8", "replace").strip().splitlines()
-            said = [line for line in lines if line.startswith("prunelab: ")] or lines or [""]
-            cause = f"It was killed by signal {-process.returncode}." if process.returncode < 0 else said[-1]
-            cause = "It was interrupted." if cause.startswith("prunelab: interrupted") else cause
-            raise _FailedError(f"{cause.removeprefix('prunelab: ')} See {log}")
+        cause = process.failure()
+        if cause is not None:
+            raise _FailedError(f"{cause} See {process.log}")
 
-    def _follow(self, process: "subprocess.Popen[bytes]", claim: Claim, judged: RunFolder | None) -> None:
+    def _follow(self, process: FitProcess, claim: Claim, judged: RunFolder | None) -> None:
         reported = 0
         while True:
-            running = process.poll() is None
+            running = process.is_running()
             if judged and self._sweep.halving:
                 values = list(read_history(judged.history).get(f"validation/{self._sweep.metric}", {}).values())
                 for count, value in enumerate(values[reported:], start=reported + 1):

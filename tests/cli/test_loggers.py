@@ -2,11 +2,13 @@ import base64
 import csv
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import wandb
 import yaml
 
 from prunelab.cli.loggers import make_loggers
@@ -66,9 +68,9 @@ def test_a_run_is_online_wherever_wandb_has_a_key(config, tmp_path, key_in):
     own |= {"WANDB_CACHE_DIR": str(tmp_path / "cache"), "WANDB_DATA_DIR": str(tmp_path / "data")}
     with wandb_server() as server:
         own |= {"WANDB_BASE_URL": server.url} | ({"WANDB_API_KEY": KEY} if key_in == "environment" else {})
-        wandb = [sys.executable, "-m", "wandb", "login", KEY, f"--host={server.url}"]
+        login = [sys.executable, "-m", "wandb", "login", KEY, f"--host={server.url}"]
         if str(key_in).startswith("netrc"):
-            subprocess.run(wandb, env=own, check=True, capture_output=True, timeout=120)
+            subprocess.run(login, env=own, check=True, capture_output=True, timeout=120)
         if "settings" in str(key_in):
             assert server.url in (tmp_path / "settings").read_text()
             del own["WANDB_BASE_URL"]
@@ -100,3 +102,49 @@ def test_other_lightning_loggers_get_the_same_figures(fit):
     assert series(rows, "final/perplexity") == [run.result["metrics"]["final"]["perplexity"]]
     assert len(series(rows, "train/loss")) == 4
     assert not Path("out/wandb").exists()
+
+
+def test_each_stage_is_a_row_and_the_export_goes_up_only_when_asked(fit, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("WANDB_CACHE_DIR", str(tmp_path / "cache"))
+    wandb.teardown()
+    result = fit("--trainer.logger=null").result
+    (file,) = Path("out/wandb").glob("offline-run-*/files/media/table/stage_table*")
+    table = json.loads(file.read_text())
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert [row["stage"] for row in rows[1:]] == ["Prune 50%", "Train"]
+    assert [row["loss"] for row in rows] == [result["metrics"][name]["loss"] for name in ("dense", "pruned", "final")]
+
+    def uploads():
+        logs = [log.read_bytes() for log in Path("out/wandb").glob("offline-run-*/*.wandb")]
+        return [log for log in logs if b"model/model.safetensors" in log]
+
+    assert not uploads()
+    for _ in range(2):
+        name = fit("--trainer.logger=null", "--export.artifact=true").result["export"]["artifact"]
+    (log,) = uploads()
+    assert name.encode() in log
+    assert b'"lineage"' in log
+    assert "has no W&B" in fit("--export.artifact=true", name="other", expect=2).err
+    wandb.teardown()
+
+
+@pytest.mark.slow
+def test_a_node_that_cannot_reach_wandb_logs_offline(config):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        own = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
+        own |= {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "WANDB_API_KEY": KEY}
+        fit = [
+            sys.executable,
+            "-m",
+            "prunelab",
+            "fit",
+            f"--config={config}",
+            "--trainer.logger=null",
+            "--output_dir=out",
+        ]
+        run = subprocess.run(fit, env=own | {"WANDB_INIT_TIMEOUT": "2"}, capture_output=True, text=True, timeout=200)
+    assert "can't be reached, so logging offline" in run.stderr
+    (log,) = Path("out/wandb").glob("offline-run-*")
+    assert series(read(log, "history", "--keys", "final/*")["rows"], "final/perplexity")

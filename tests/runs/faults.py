@@ -2,9 +2,16 @@
 
 import os
 import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
+import torch
 from lightning.pytorch import Callback
+
+from prunelab import SparseGPT
+from prunelab.core.slurm import in_job, job_id
 
 
 class Stop(Callback):
@@ -33,3 +40,21 @@ class Stop(Callback):
 class Notifier(Callback):
     def __init__(self, api_key: str, remarks: list[str]):
         pass
+
+
+@dataclass(frozen=True)
+class Watched(SparseGPT):
+    """Adds a line to solved.txt for each layer. If the file `trap` is there, it springs once, in the second block."""
+
+    def solve(self, weight, inputs, quota):
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        with Path("solved.txt").open("a") as file:
+            print(rank, file=file)
+        order = Path("trap").read_text().split() if Path("trap").exists() else None
+        if order and len(Path("solved.txt").read_text().split()) > 4 and int(order[0]) == rank:
+            Path("trap").rename("sprung")
+            Path("job").write_text(job_id() if in_job() else "")
+            if order[1:]:
+                os.kill(os.getpid(), getattr(signal, order[1]))
+            time.sleep(120)
+        return super().solve(weight, inputs, quota)

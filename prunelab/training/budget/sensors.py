@@ -12,8 +12,9 @@ import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from prunelab.core.errors import InputError
+from prunelab.core.slurm import job_memory
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def parse_size(key: str, value: int | str) -> int:
@@ -31,7 +32,7 @@ def used_memory(device: torch.device) -> int:
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_limits())])
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())])
 
 
 def free_memory(device: torch.device) -> int:
@@ -39,17 +40,27 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())])
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _limits())])
+
+
+def _limits() -> list[tuple[int, int]]:
+    asked = job_memory()
+    return _container_limits() + ([(asked, psutil.Process().memory_info().rss)] if asked else [])
 
 
 def _container_limits() -> list[tuple[int, int]]:
     """The limit of each control group that holds this process, and its use without the file cache."""
-    membership = Path("/proc/self/cgroup")
-    own = re.search(r"^0::/(.*)$", membership.read_text(), re.MULTILINE) if membership.exists() else None
-    group = Path(own[1] if own else "")
-    files = [(_CGROUPS / each / "memory.max", "anon") for each in (group, *group.parents)]
+    membership = _MEMBERSHIP.read_text() if _MEMBERSHIP.exists() else ""
+
+    def groups(hierarchy: str) -> list[Path]:
+        own = re.search(rf"^{hierarchy}:/(.*)$", membership, re.MULTILINE)
+        group = Path(own[1] if own else "")
+        return [group, *group.parents]
+
+    version_2 = [(_CGROUPS / each / "memory.max", "anon") for each in groups("0:")]
+    version_1 = [(_CGROUPS / "memory" / each / "memory.limit_in_bytes", "total_rss") for each in groups(r"\d+:memory")]
     limits = []
-    for file, field in [*files, (_CGROUPS / "memory" / "memory.limit_in_bytes", "total_rss")]:
+    for file, field in version_2 + version_1:
         if file.is_file() and (text := file.read_text().strip()).isdecimal():
             used = re.search(rf"^{field} (\d+)", file.with_name("memory.stat").read_text(), re.MULTILINE)
             limits.append((int(text), int(used[1]) if used else 0))
