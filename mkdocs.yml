@@ -33,6 +33,7 @@ nav:
       - Combine stages: docs/stages.md
       - Work within your memory: docs/large-models.md
       - Reproduce a paper's table: docs/reproducing.md
+      - Run on a Slurm cluster: docs/slurm.md
       - Write a stage or a method: docs/extending.md
       - Work from Python: docs/python.md
   - Reference:

@@ -147,11 +147,17 @@ def _offloaded(run: Run, estimate: Estimate, model: dict[str, Any]) -> Estimate:
     trainer = run.trainer
     if model["offload"] != "auto":
         return replace(estimate, offload=model["offload"])
-    if estimate.most.learning or (trainer.world_size > 1 and not isinstance(trainer.strategy, ModelParallelStrategy)):
+    replicates = estimate.trains and trainer.world_size > 1 and not isinstance(trainer.strategy, ModelParallelStrategy)
+    if estimate.most.learning or replicates:
         return estimate  # pruning.learn and DDP keep the whole model on each device
     options = [replace(estimate, offload=offload) for offload in ("none", "cpu", "disk")]
-    # Several processes must choose alike, and each finds another amount free.
-    room = _room if trainer.world_size == 1 else lambda device: sensors.total_memory(device) / _CLEARLY
+
+    def room(device: torch.device) -> float:
+        if trainer.world_size == 1:
+            return _room(device)
+        # Several processes must choose alike, and each finds another amount free. Those of a node share its memory.
+        return sensors.total_memory(device) / _CLEARLY / (trainer.num_devices if device.type == "cpu" else 1)
+
     fitting = (each for each in options if all(need <= room(device) for device, need in _needs(trainer, each).items()))
     chosen = next(fitting, estimate if estimate.trains and estimate.shards == 1 else options[-1])
     lacks_disk = trainer.world_size == 1 and _disk_shortage(run, chosen)

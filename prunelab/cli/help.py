@@ -56,15 +56,13 @@ pruning:
   --pruning.exclude PATTERNS    layers to leave dense, such as "*.down_proj"
   --pruning.calibration_samples N    windows or examples to calibrate on (128)
   --schedule.end_step N         prune gradually, until this step of training
-
   --stages LIST                 Shrink, Rotate, Prune, Learn, Train and Quantize in any order
   --stages.N.KEY VALUE          an argument of the stage at N, counting from 0
 
 training:
   --trainer.max_steps N         0 prunes without fine-tuning; by default, one epoch
-  --trainer.accelerator NAME    auto (default), cpu, cuda or mps
+  --trainer.accelerator NAME    auto (default), cpu, cuda or mps; --trainer.devices N share the work
   --trainer.logger false        don't log to W&B
-  --trainer.devices N           how many devices share the work (1)
   --slurm.partition NAME        run as a Slurm job; also --slurm.time and submitit's other keys
   --seed_everything N           the seed (0)
 
