@@ -19,6 +19,7 @@ from lightning.pytorch.plugins.environments import (
 )
 from lightning.pytorch.utilities import rank_zero_only
 
+from prunelab.cli.messages import reported
 from prunelab.core import slurm
 from prunelab.core.errors import InputError, JobError
 from prunelab.core.progress import is_first_process, say
@@ -28,21 +29,32 @@ _PARENT_VARIABLE = "PRUNELAB_FIRST_PROCESS"
 
 def plugins_for(options: dict[str, Any]) -> Any:
     """A Trainer's. Lightning would take each of a job's tasks for a process, whatever trainer.devices says."""
-    given = options["plugins"] or []
-    given = given if isinstance(given, list) else [given]
-    is_settled = TorchElasticEnvironment.detect() or any(isinstance(each, ClusterEnvironment) for each in given)
-    if is_settled or not (slurm.in_job() or "SLURM_NTASKS" in os.environ):
-        return options["plugins"]
-    devices = Trainer(
-        accelerator=options["accelerator"], devices=options["devices"], plugins=[LightningEnvironment()], logger=False
-    ).num_devices
+    return [*_listed(options["plugins"]), LightningEnvironment()] if _is_ours(options) else options["plugins"]
+
+
+def join_job(options: dict[str, Any]) -> None:
+    """Give this process its rank and its threads, given the `trainer` section. Before any Trainer is built."""
+    if not _is_ours(options):
+        return
+    with reported("trainer"):
+        wanted = {key: options[key] for key in ("accelerator", "devices")}
+        devices = Trainer(plugins=[LightningEnvironment()], logger=False, **wanted).num_devices
     tasks_are_processes = _join_tasks(devices, options["num_nodes"])
     vars(rank_zero_only)["rank"] = int(not is_first_process())  # Lightning has read it from SLURM_PROCID
     if "OMP_NUM_THREADS" not in os.environ:
         threads = max(1, slurm.own_cores() // (1 if tasks_are_processes else devices))
         torch.set_num_threads(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)
-    return [*given, LightningEnvironment()]
+
+
+def _is_ours(options: dict[str, Any]) -> bool:
+    """Whether this is a Slurm job in which neither torchrun nor the user has said who is who."""
+    has_own = any(isinstance(each, ClusterEnvironment) for each in _listed(options["plugins"]))
+    return (slurm.in_job() or "SLURM_NTASKS" in os.environ) and not has_own and not TorchElasticEnvironment.detect()
+
+
+def _listed(plugins: Any) -> list[Any]:
+    return plugins if isinstance(plugins, list) else [plugins] if plugins else []
 
 
 def _join_tasks(devices: int, nodes: int) -> bool:

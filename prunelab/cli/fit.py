@@ -10,7 +10,7 @@ from typing import Any, cast
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from prunelab.cli.admission import admit
-from prunelab.cli.cluster import end_with_first_process
+from prunelab.cli.cluster import end_with_first_process, join_job
 from prunelab.cli.estimate import fitting_offload
 from prunelab.cli.loggers import close_loggers, log_export, log_stages, say_how_to_sync
 from prunelab.cli.messages import naming_the_stage
@@ -34,6 +34,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     cli = PrunelabCLI(command, description, args)
     if cli.settings["slurm"] is not None:
         return _fit_in_a_job(cli, args)
+    join_job(cli.build("trainer"))
     while True:
         try:
             fit(cli)

@@ -148,6 +148,8 @@ def _upload(run: Any, folder: RunFolder) -> None:
         add: Any = artifact.add_dir if path.is_dir() else artifact.add_file
         add(str(path), name=path.name, skip_cache=True, policy="immutable")  # or W&B keeps two more copies
     run.log_artifact(artifact)
+    if not run.offline:
+        artifact.wait()  # so that an upload that is cut short is made again
     with folder.amended():
         export["artifact"] = name
 

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from prunelab.cli.cluster import join_job
 from prunelab.cli.config_files import read_yaml
 from prunelab.cli.fit import fit
 from prunelab.cli.parser import PrunelabCLI
@@ -42,7 +43,9 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     config = _config_of(first)
     with _where_inputs_are(first, config):
         flags = [f"--config={json.dumps(config, ensure_ascii=False)}", *flags, f"--output_dir={output}"]
-        second = fit(PrunelabCLI("fit", description, flags, first.result.defaults_version), shares_work=False)
+        cli = PrunelabCLI("fit", description, flags, first.result.defaults_version)
+        join_job(cli.build("trainer"))
+        second = fit(cli, shares_work=False)
     if second.writes:
         print(printable(f"Compared with {options.run}:"))
         print_table(differences_between(first.result, second.result))

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from prunelab.cli.cluster import plugins_for
+from prunelab.cli.cluster import join_job, plugins_for
 from prunelab.cli.config_files import read_yaml
 from prunelab.cli.estimate import offload_for_scoring
 from prunelab.cli.messages import naming_the_stage, reported
@@ -64,6 +64,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     with reported("trainer"):
         devices = options["devices"][:1] if isinstance(options["devices"], list) else 1  # no other process is started
         alone = {"accelerator": options["accelerator"], "devices": devices, "num_nodes": 1, "plugins": None}
+        join_job(alone)
         alone |= {"plugins": plugins_for(alone), "enable_progress_bar": options["enable_progress_bar"]}
         trainer = Trainer(logger=False, enable_checkpointing=False, **alone)
     with trusting(model["trust_remote_code"]):

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -33,10 +34,31 @@ class Processes:
         known = {name: shape for each in shapes for name, shape in each.items()}
         return {name: self.sum(tensors[name] if name in tensors else torch.zeros(known[name])) for name in known}
 
-    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        for parameter in parameters if self.count > 1 else ():
+    def average_gradients(self, parameters: Sequence[Tensor], bf16: bool, owners: Sequence[int] | None = None) -> None:
+        """A parameter that has none in any process stays so, and an optimizer leaves it alone.
+
+        Args:
+            bf16: Whether they were computed in bf16, and so lose little by being sent in it.
+            owners: For each parameter, the one process that needs its gradient. The others are left with none.
+        """
+        if self.count == 1:
+            return
+        reached = self.sum(torch.tensor([int(parameter.grad is not None) for parameter in parameters]))
+        for place, parameter in compress(enumerate(parameters), reached):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = self.sum(gradient).div_(self.count)
+            gradient = gradient.to(torch.bfloat16 if bf16 else gradient.dtype).contiguous()
+            total = self.sum(gradient) if owners is None else self._sum_at(owners[place], gradient)
+            parameter.grad = None if total is None else total.to(parameter.dtype).div_(self.count)
+
+    def joined(self, own: Tensor, length: int) -> Tensor:
+        """The whole of a tensor of that length, of whose first axis each process has its `stretch`."""
+        if self.count == 1:
+            return own
+        whole = own.new_empty(length, *own.shape[1:])
+        whole[self.stretch(length)] = own
+        for index in range(self.count):
+            self.copy_from(index, whole[Processes(index, self.count).stretch(length)])
+        return whole
 
     def copy_from(self, source: int, tensor: Tensor) -> Tensor:
         """In place."""
@@ -70,8 +92,10 @@ class Processes:
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's stretch of them."""
-        start, end = (len(items) * index // self.count for index in (self.index, self.index + 1))
-        return items[start:end]
+        return items[self.stretch(len(items))]
+
+    def stretch(self, length: int) -> slice:
+        return slice(length * self.index // self.count, length * (self.index + 1) // self.count)
 
     def owners(self, costs: Sequence[float]) -> list[int]:
         """The process for each job. The dearest are given out first, each to the one that has least so far."""
@@ -109,6 +133,12 @@ class Processes:
         for place, owner in enumerate(owners):
             room = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in told[owner][0][place].items()}
             yield {name: self.copy_from(owner, tensor) for name, tensor in results.pop(place, room).items()}
+
+    def _sum_at(self, owner: int, tensor: Tensor) -> Tensor | None:
+        parts = [torch.empty_like(tensor) for _ in range(self.count)] if owner == self.index else None
+        with _in_contact():
+            distributed.gather(tensor, parts, owner)
+        return None if parts is None else reduce(Tensor.add_, parts[1:], parts[0].float())
 
     def _exchange(self, tensor: Tensor, collective: Any) -> Tensor:
         if self.count > 1:

@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+import time
 
 import psutil
 
+_ATTEMPTS = 10  # at asking a busy Slurm
 SECONDS_TO_REQUEUE = 120  # that the other tasks give the first, as srun may end them all once one has ended
 
 
@@ -44,8 +46,19 @@ def job_memory() -> int | None:
 
 def is_running() -> bool:
     """False once Slurm is ending the job. To requeue it then would bring back one that the user has cancelled."""
-    state = subprocess.run(["squeue", "--noheader", "--format=%T", f"--jobs={job_id()}"], capture_output=True)
-    return state.stdout.strip() == b"RUNNING"
+    for _ in range(_ATTEMPTS):
+        state = subprocess.run(["squeue", "--noheader", "--format=%T", f"--jobs={job_id()}"], capture_output=True)
+        if not state.returncode:
+            return state.stdout.strip() == b"RUNNING"
+        time.sleep(5)
+    return True  # a cancelled job would have been killed by now
+
+
+def as_one_task() -> dict[str, str]:
+    """Variables under which a command that this task starts doesn't join the job's other tasks."""
+    cores = str(own_cores())
+    own = {"STEP_NUM_TASKS": "1", "STEP_NUM_NODES": "1", "CPUS_PER_TASK": cores, "CPUS_ON_NODE": cores}
+    return {f"SLURM_{name}": value for name, value in own.items()} if in_job() else {}
 
 
 def _number(name: str) -> int:

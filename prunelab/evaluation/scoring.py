@@ -1,10 +1,9 @@
 """Score a network on held-out batches."""
 
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from prunelab.evaluation.entities import TokenClassification
 from prunelab.evaluation.metrics import WeightedMean
 from prunelab.evaluation.task import Task
 from prunelab.evaluation.window_losses import WindowLosses
-from prunelab.models.batches import call, moved
+from prunelab.models.batches import call, divisible, moved, sample_count, sliced
 from prunelab.models.divergence import kl_divergence
 from prunelab.models.modes import evaluating, without_cache
 from prunelab.models.store import WeightStore
@@ -155,7 +154,7 @@ def score(
     """
     scorer = Scorer(task, store.device, dense, processes, keeps_windows=windows is not None)
     scorer.prepare(store.network)
-    own = islice(batches, processes.index, None, processes.count)
+    own = batches if processes.count == 1 else _own_samples(batches, processes)
     placed = (
         with_blocks_run_ahead(store, task, own, bar)
         if store.by_blocks
@@ -175,6 +174,15 @@ def score(
             for window, (loss, tokens) in share.items():
                 windows.add(window, loss, tokens)
     return scorer.compute()
+
+
+def _own_samples(batches: Iterable[Any], processes: Processes) -> Iterator[Any]:
+    """A stretch of each batch. The processes take turns at the longer ones, and at batches that can't be divided."""
+    for number, batch in enumerate(batches):
+        turn = replace(processes, index=(processes.index + number) % processes.count)
+        own = turn.share(range(sample_count(batch) if divisible(batch) else 1))
+        if own:
+            yield sliced(batch, own[0], own[-1] + 1) if divisible(batch) else batch
 
 
 def _with_whole_network(store: WeightStore, batches: Iterable[Any]) -> Generator[Any, None, None]:

@@ -56,13 +56,11 @@ def reconstruct(segment: Segment, masks: Masks, settings: Reconstruction, metric
 
 
 def _fit(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tensor | None) -> None:
-    """A masked weight gets no gradient, so it stays at zero."""
+    """A masked weight gets no gradient, so it stays at zero. A step has a batch from each process."""
     keep = dict(pair for target in segment.targets for pair in target.held(masks[target.path].to(target.weight.device)))
     parameters, processes = segment.own_parameters(), segment.compute.processes
-    # A step has a batch from each process. Adam then goes as far with the root of that factor (Malladi et al., 2022).
-    rate = settings.rate * math.sqrt(processes.count)
     groups = [
-        {"params": [parameter], "lr": rate * (_mean_size(parameter) if parameter in keep else _VECTOR_SIZE)}
+        {"params": [parameter], "lr": settings.rate * (_mean_size(parameter) if parameter in keep else _VECTOR_SIZE)}
         for parameter in parameters
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
@@ -80,7 +78,7 @@ def _fit(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tenso
                 loss.backward()
             elif processes.count == 1:  # none of the layers ran on this batch
                 continue
-            processes.average_gradients(parameters)
+            processes.average_gradients(parameters, segment.compute.bf16)
             for weight, mask in keep.items():
                 if weight.grad is not None:
                     zero_outside(weight.grad, mask)

@@ -137,9 +137,7 @@ class PruningStep:
         block = Block(segment, self.masks) if settings.method.refines else None
         self._measure_block_gradients(segment, settings.needs)
         for targets, problems in self._problems(segment, parts):
-            jobs = (partial(self._solve, each, counts[each.target], importance) for each in problems)
-            costs = [target.size * target.shape[1] for target in targets]
-            for target, solution in zip(targets, self.workspace.processes.divide(jobs, costs), strict=True):
+            for target, solution in zip(targets, self._solutions(targets, problems, counts, importance), strict=True):
                 self._apply(target, solution)
         with timing(self.seconds, "prune"):
             if block is not None:
@@ -162,6 +160,20 @@ class PruningStep:
             yield layout.targets, starmap(Problem, gather(segment, layout, needs.all))
         else:
             yield parts, starmap(Problem, self._no_statistics(parts))
+
+    def _solutions(
+        self, targets: list[Target], problems: Iterator[Problem], counts: dict[Target, int], importance: Importance
+    ) -> Iterator[Tensors]:
+        """The processes each take some of the layers. With too few for that, they all work on each, if they can."""
+        processes = self.workspace.processes
+        if len(targets) >= processes.count or not self.settings.method.solves_together:
+            jobs = (partial(self._solve, each, counts[each.target], importance) for each in problems)
+            yield from processes.divide(jobs, [target.size * target.shape[1] for target in targets])
+            return
+        for problem in problems:
+            problem.inputs.solvers = processes
+            solution = self._solve(problem, counts[problem.target], importance)
+            yield {name: processes.copy_first(tensor) for name, tensor in solution.items()}
 
     def _refine(self, segment: Segment, block: Block) -> None:
         with differentiating(segment.module, block.weights):

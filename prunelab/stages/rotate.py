@@ -189,7 +189,7 @@ class Rotate(Stage):
             raise NotRotatableError("none of the layers to prune reads or writes its residual stream")
         regroups = self.neurons and isinstance(self._aimed.pattern, NOfM)
         rotator.find_parts({target.path for target in targets}, heads=self.heads and bool(aim), neurons=regroups)
-        tied_gain = rotator.level_gains(self.tie_divergence if self.passes else 0)
+        tied_gain = rotator.level_gains(self.tie_divergence if self.passes else 0, context.processes)
 
         def choose() -> Bases:
             moments = self._moments(rotator, targets, context)

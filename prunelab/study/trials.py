@@ -24,7 +24,7 @@ from prunelab.study.sweep_file import Sweep, read_sweep
 
 FORMAT_VERSION = 2
 STORAGE = "sweep.journal"
-_JOB = "job "
+_JOB, _NOBODY = "job ", ["", 0]
 _SILENCE = 600  # seconds, after which another machine's trial counts as abandoned
 
 
@@ -57,6 +57,10 @@ class Claim:
         if time.time() - self._heard > _SILENCE / 10:
             self._heard = time.time()
             self.trial.set_user_attr("owner", [self.owner, self._heard])
+
+    def give_up(self) -> None:
+        """So that a worker on another machine needn't wait to take it."""
+        self.trial.set_user_attr("owner", _NOBODY)
 
     def is_behind(self, validations: int, value: float) -> bool:
         """Report a validation, and ask whether the trial should stop there."""
@@ -184,7 +188,7 @@ class Trials:
         with FileLock(self._locks / "study"):
             for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
                 if job_of(trial) not in live_jobs:
-                    self._storage.set_trial_user_attr(self._trial_id(trial.number), "owner", ["", 0])
+                    self._storage.set_trial_user_attr(self._trial_id(trial.number), "owner", _NOBODY)
 
     def retry_failed(self) -> None:
         with FileLock(self._locks / "study"):
@@ -230,7 +234,9 @@ class Trials:
     def _adopt(self, trial: FrozenTrial) -> Claim | None:
         began = trial.datetime_start.timestamp() if trial.datetime_start else 0
         owner, heard = trial.user_attrs.get("owner", (None, began))
-        return self._take(trial.number) if owner == self._owner or time.time() - heard > _SILENCE else None
+        # Each trial has a job. One that took a killed job's trial might be killed too, and would leave its own undone.
+        is_silent = time.time() - heard > _SILENCE and not (self._owner.startswith(_JOB) and job_of(trial))
+        return self._take(trial.number) if owner == self._owner or is_silent else None
 
     def _take(self, stored_number: int) -> Claim | None:
         trial_id = self._trial_id(stored_number)

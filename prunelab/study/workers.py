@@ -14,7 +14,7 @@ import torch
 from prunelab.core.errors import InputError, SweepError
 from prunelab.core.files import AFTER_A_FULL_DISK
 from prunelab.core.progress import say
-from prunelab.core.slurm import in_job, own_cores
+from prunelab.core.slurm import as_one_task, in_job, own_cores
 from prunelab.pipeline.shared import SHARED_FOLDER, SHARED_VARIABLE
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.history import read_history
@@ -77,7 +77,7 @@ class Workers:
             SHARED_VARIABLE: str(folder / SHARED_FOLDER),
             DEFAULTS_VARIABLE: str(defaults_version),
         }
-        self._environment = threads | inherited | named | own
+        self._environment = threads | inherited | named | own | as_one_task()
         self._gpus = gpu_shares(count, devices)
 
     def run(self) -> None:
@@ -95,7 +95,9 @@ class Workers:
 
     def _work(self, environment: dict[str, str]) -> None:
         while not self._interrupted.is_set() and (claim := self._trials.claim()):
-            self._run_trial(claim, environment)
+            if not self._run_trial(claim, environment):
+                claim.give_up()
+                return
 
     def _run_trial(self, claim: Claim, environment: dict[str, str]) -> bool:
         """False if it was interrupted. It then stays open, for the next start."""

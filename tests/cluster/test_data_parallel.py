@@ -10,6 +10,7 @@ import torch
 
 from prunelab.core.distributed import Processes
 from tests.cluster.conftest import WATCHED, finished
+from tests.cluster.solving import solutions, solve_in_two
 from tests.support import block_matrices, same_weights, sparsity_of, tiny_lm
 
 TWO = ["--trainer.devices=2", "--output_dir=out"]
@@ -32,6 +33,7 @@ def test_what_only_adds_up_gives_the_result_of_one_process(start, fit, config):
         {"method": "PrunerZero", "sparsity": 0.125},
         {"method": "DSnoT", "sparsity": 0.25},
         {"method": {"class_path": "WandaPlusPlus", "init_args": {"rounds": 0}}, "sparsity": 0.375},
+        {"method": "ADMM", "dense_targets": True, "sparsity": 0.4375},
         {"method": "tests.runs.faults.Watched", "dense_targets": True, "sparsity": 0.5},
     ]
     stages = [{"class_path": "Prune", "init_args": each} for each in stages]
@@ -110,3 +112,13 @@ def test_two_nodes_that_srun_starts_stop_and_resume_to_the_same_bits(start, conf
     first, second = on_both_nodes("out")
     assert ("Running in" in first.err, "Running in" in second.err, second.out) == (True, False, "")
     assert same_weights(first.weights, on_both_nodes("straight")[0].weights)
+
+
+@pytest.mark.slow
+def test_one_layer_solved_together_is_the_layer_solved_alone(tmp_path):
+    torch.multiprocessing.spawn(solve_in_two, (tmp_path,), nprocs=2)
+    for name, (weight, mask) in solutions().items():
+        for rank in range(2):
+            together = torch.load(tmp_path / f"{rank}.pt")[name]
+            assert torch.equal(together[1], mask)
+            torch.testing.assert_close(together[0], weight, atol=1e-4, rtol=1e-4)

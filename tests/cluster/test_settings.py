@@ -110,3 +110,22 @@ def test_a_job_has_its_own_memory(tmp_path, monkeypatch):
     assert sensors.total_memory(torch.device("cpu")) == 3e9
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "2048")
     assert sensors.total_memory(torch.device("cpu")) == 2**31
+
+
+def test_a_sweep_under_srun_keeps_its_trials_apart(command, config, monkeypatch):
+    task = {"JOB_ID": 1, "STEP_NUM_TASKS": 2, "STEP_NODELIST": "here", "PROCID": 1, "LOCALID": 1, "NODEID": 0}
+    for name, value in task.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    seen = []
+
+    def started(flags, log, environment):
+        seen.append(environment)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("prunelab.study.workers.FitProcess", started)
+    grid = "{method: grid, parameters: {pruning.sparsity: {values: [0.5]}}, command: [fit, '${args}']}"
+    Path("sweep.yaml").write_text(grid)
+    command("sweep", "sweep.yaml", f"--config={config}", "--trainer.devices=2")
+    assert seen[0]["SLURM_STEP_NUM_TASKS"] == "1"
+    assert not seen[0].keys() & {"LOCAL_RANK", "MASTER_PORT", "OMP_NUM_THREADS"}

@@ -88,3 +88,28 @@ def test_a_grid_that_gains_values_runs_only_the_new_points(tmp_path):
     assert [tuple(trial.user_attrs["values"].values()) for trial in trials.all] == done
     with pytest.raises(InputError, match="has changed since it began"):
         trials_of(tmp_path, method="grid", parameters={"a": {"values": [1, 4]}, "b": {"values": ["y", "x"]}})
+
+
+def test_a_job_takes_its_own_trial_or_a_new_one_and_never_a_silent_jobs(tmp_path, monkeypatch):
+    content = {"method": "grid", "parameters": {"a": {"values": [1, 2, 3]}}, "command": ["prunelab", "fit", "${args}"]}
+
+    def claimed_by(job):
+        claim = Trials(read_sweep(content, None), "name", tmp_path, None, None, job).claim()
+        claim.lock.release()
+        return claim.values["a"]
+
+    command = Trials(read_sweep(content, None), "name", tmp_path, None, lambda _: {})
+    monkeypatch.setattr("prunelab.study.trials._SILENCE", -1)
+    assert [claimed_by(job) for job in ("7_0", "7_1", "7_0")] == [1, 2, 1]
+    command.release(live_jobs=["7_0"])
+    assert claimed_by("8") == 2
+
+
+def test_an_interrupted_trial_can_go_on_elsewhere_at_once(tmp_path, monkeypatch):
+    grid = {"method": "grid", "parameters": {"a": {"values": [1]}}}
+    claim = trials_of(tmp_path, **grid).claim()
+    claim.lock.release()
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    assert trials_of(tmp_path, **grid).claim() is None
+    claim.give_up()
+    assert trials_of(tmp_path, **grid).claim().values == {"a": 1}

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from prunelab.core.distributed import Processes
+from prunelab.core.distributed import ALONE, Processes
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.precision import columns_of, wide_product
@@ -83,13 +83,14 @@ class InputStatistics:
     Attributes:
         count: How many vectors were seen, padding aside.
         notes: Fallbacks taken while using these statistics. They reach the user and the run's result.
+        solvers: The processes that are all solving this layer now, if the method `solves_together`.
     """
 
     def __init__(self, width: int, needs: Need | Sequence[Need], device: torch.device) -> None:
         wanted = Needs(needs)
         self._kinds = wanted.input_sums
         self._sums: dict[int, Tensor] = {}  # by id, as a dataclass needn't be hashable
-        self.count = 0
+        self.count, self.solvers = 0, ALONE
         self.notes: set[str] = set()
         self._squares = torch.zeros(width, device=device) if wanted.inputs and not wanted.gram else None
         self._gram = torch.zeros(width, width, device=device) if wanted.gram else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice
+from statistics import median
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute
 from prunelab.core.progress import progress_bar
-from prunelab.models.batches import split_by_tokens
+from prunelab.models.batches import divisible, sample_count, sliced, split_by_tokens
 from prunelab.models.blocks import find_blocks
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
@@ -65,10 +66,7 @@ class DistillationRun:
         with self._on_device(changes=False):
             self.teacher = Teacher(self.network, blocks, {target.module for target in targets}, like, self.compute)
             written = self._sampled(read, like)
-            own, self.compute = own_share([*read, *written], self.compute)
-            if self.compute.processes.count > 1:  # a step stays as large, as far as whole samples allow
-                own = list(split_by_tokens(own, STEP_TOKENS // self.compute.processes.count))
-            batches = self.bar("Recording the dense model", "batch", own)
+            batches = self.bar("Recording the dense model", "batch", self._own_part([*read, *written]))
             self.recorded = [self.teacher.record(batch, Tensor.cpu) for batch in batches]
         distinct = sum(map(token_count, [*read, *written]))
         if written and self.options.sampled is None:
@@ -78,6 +76,20 @@ class DistillationRun:
             )
         elif self.options.tokens > 1.5 * distinct:
             note(f"pruning.learn repeats the data's {distinct:,} tokens, to fill its budget of {self.options.tokens:,}")
+
+    def _own_part(self, batches: list[Any]) -> list[Any]:
+        """Of each batch, so that the steps are those of one process. If they are too small for that, some of them."""
+        processes = self.compute.processes
+        if processes.count == 1:
+            return batches
+        if not all(map(divisible, batches)) or median(map(sample_count, batches)) < processes.count:
+            own, self.compute = own_share(batches, self.compute)
+            return own
+        stretches = [processes.stretch(sample_count(batch)) for batch in batches]
+        return [
+            sliced(batch, own.start, max(own.stop, own.start + 1))
+            for batch, own in zip(batches, stretches, strict=True)
+        ]
 
     def _sampled(self, read: list[Any], like: Any) -> list[Any]:
         def write(index: int, count: int, length: int) -> dict[str, Tensor]:
@@ -109,7 +121,7 @@ class DistillationRun:
                     loss = self.teacher.loss(record, options.hidden_weight)
                     if processes.any(not loss.isfinite()):
                         raise FloatingPointError("The loss of pruning.learn is not finite. Lower pruning.learn.rate.")
-                    student.descend(loss)
+                    student.descend(loss, self.compute.bf16)
                     moves = step % _STEPS_BETWEEN_MOVES == 0 and step <= _MOVING_SHARE * len(steps)
                     if moves and pattern and options.move_masks:
                         student.move_masks(targets, pattern)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import compress
 from typing import Any
 
 import torch
@@ -59,18 +58,14 @@ class Student:
         for target, mask in self.moving.items():
             self.masks[target.path].copy_(mask)
 
-    def descend(self, loss: Tensor) -> None:
+    def descend(self, loss: Tensor, bf16: bool) -> None:
         """One step of the latent weights."""
         loss.backward()
         if self.processes.count == 1:
             return  # the hooks have taken it
-        reached = self.processes.sum(torch.tensor([int(weight.grad is not None) for weight in self.trained]))
-        stepped = list(compress(self.trained, reached))
-        self.processes.average_gradients(stepped)
-        for weight in stepped:
-            if weight in self.latent:
-                self._update(weight)
-            weight.grad = None
+        self.processes.average_gradients(self.trained, bf16, list(self.owners.values()))
+        for weight in (weight for weight in self.latent if weight.grad is not None):
+            self._update(weight)
 
     def _update(self, weight: Any) -> None:
         latent, optimizer = self.latent[weight], self.optimizers[weight]

@@ -39,6 +39,7 @@ class Teacher:
         self, network: nn.Module, blocks: list[nn.Module], changing: set[nn.Module], like: Any, compute: Compute
     ) -> None:
         self.network, self.compute, self.head = network, compute, None
+        self._own_head: Tensor | None = None
         self.blocks = list(dict.fromkeys(blocks[int(depth * (len(blocks) - 1))] for depth in WATCHED_DEPTHS if blocks))
         head, seen = getattr(network, "get_output_embeddings", lambda: None)(), []
         with ExitStack() as hooks, compute.forward():
@@ -72,7 +73,9 @@ class Teacher:
         """By hand, so that the logits of a whole batch never exist at once."""
         dtype = torch.bfloat16 if self.compute.bf16 else torch.float32
         self.dense_head = [None if each is None else each.to(rows.device, dtype) for each in self.dense_head]
-        weight, parts = head.weight.to(dtype), []
+        if self._own_head is None:  # it doesn't train
+            self._own_head = head.weight.to(dtype)
+        weight, parts = self._own_head, []
         for own, dense in zip(rows.split(_ROWS_AT_ONCE), dense_rows.split(_ROWS_AT_ONCE), strict=True):
             with self.compute.forward():
                 gap = functional.linear(own.to(dtype), weight, head.bias).softmax(-1, dtype=dtype)

@@ -43,17 +43,20 @@ class ADMM(Method):
 
     needs = Statistic.INPUT_GRAM
     ranks_units = "error"
+    solves_together = True
 
     def __post_init__(self) -> None:
         check_at_least("pruning.method.iterations", self.iterations, len(_PENALTIES))
         check_at_least("pruning.method.damping", self.damping or 0, 0)
 
     def solve(self, weight: Tensor, inputs: InputStatistics, quota: Quota) -> tuple[Tensor, Tensor]:
-        correlation, scale = self._correlation(inputs)
+        (correlation, scale), solvers = self._correlation(inputs), inputs.solvers
+        own = solvers.stretch(len(weight))
 
         def pull_at(penalty: float) -> Pull:
             inverse = cholesky_inverse(cholesky(inputs, correlation.clone(), penalty)).mul_(penalty)
-            return partial(linear, weight=inverse.T.contiguous())  # symmetric, and stored by columns
+            inverse = inverse.T.contiguous()  # symmetric, and stored by columns
+            return lambda gap: solvers.joined(linear(gap[own], inverse), len(gap))
 
         return self._iterate(weight, scale, quota, pull_at)
 
@@ -68,17 +71,35 @@ class ADMM(Method):
             return super().solve_weighed(weight, inputs, quota, outputs)
         correlation, scale = self._correlation(inputs)
         row_scale = outputs.diagonal().sqrt()[:, None]
-        row_values, rows = eigh(outputs / row_scale / row_scale.T)
-        column_values, columns = inputs.shared((self, "eigenbasis"), lambda: eigh(correlation))
+        row_side, column_side = self._eigenbases(outputs / row_scale / row_scale.T, correlation, inputs)
+        # The pull is a sum over the inputs' eigenvectors, so each process can take some of them.
+        own = inputs.solvers.stretch(len(correlation))
+        row_values, rows = row_side["values"].to(weight.device), row_side["vectors"].to(weight.device)
+        column_values = column_side["values"][own].to(weight.device)
+        columns = column_side["vectors"][:, own].to(weight.device)
         curvature = torch.outer(row_values.clamp(min=0), column_values.clamp(min=0))
         rows, rows_t, columns, columns_t = (basis.contiguous() for basis in (rows, rows.T, columns, columns.T))
 
         def pull_at(penalty: float) -> Pull:
             share = penalty / (curvature + penalty)
-            # linear(A, B) is ABᵀ, so each product also transposes for the next.
-            return lambda gap: linear(rows, linear(columns, linear(rows_t, linear(columns_t, gap)).mul_(share)))
+
+            def pull(gap: Tensor) -> Tensor:
+                # linear(A, B) is ABᵀ, so each product also transposes for the next.
+                rotated = linear(rows_t, linear(columns_t, gap)).mul_(share)
+                if inputs.solvers.count == 1:
+                    return linear(rows, linear(columns, rotated))
+                return inputs.solvers.sum(linear(linear(rows, rotated.T), columns))  # the narrow factor first
+
+            return pull
 
         return self._iterate(weight, row_scale * scale, quota, pull_at)
+
+    def _eigenbases(self, of_outputs: Tensor, of_inputs: Tensor, inputs: InputStatistics) -> list[dict[str, Tensor]]:
+        def basis(matrix: Tensor) -> dict[str, Tensor]:
+            return dict(zip(("values", "vectors"), eigh(matrix), strict=True))
+
+        jobs = [partial(basis, of_outputs), partial(inputs.shared, (self, "eigenbasis"), partial(basis, of_inputs))]
+        return list(inputs.solvers.divide(jobs, [len(of_outputs) ** 3, len(of_inputs) ** 3]))
 
     def _correlation(self, inputs: InputStatistics) -> tuple[Tensor, Tensor]:
         damping = self.damping

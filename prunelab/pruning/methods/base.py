@@ -25,18 +25,21 @@ class Method(ABC):
         ranks_units: What it ranks neurons, heads and layers by, if it can: their weights, their activations, the
             error that is left after a refit, or a `UnitMethod`'s own rule.
         solves_on_grid: Whether it has `solve_on_grid`.
+        solves_together: Whether several processes can share the work on one layer, through `inputs.solvers`.
         gram_copies: How many copies of a layer's Gram matrix it works on at once, for the memory estimate.
     """
 
     needs: ClassVar[Need | tuple[Need, ...]] = Statistic.NONE
     ranks_units: ClassVar[Ranking | None] = None
     solves_on_grid: ClassVar[bool] = False
+    solves_together: ClassVar[bool] = False
     gram_copies: ClassVar[int] = 3
 
     def __init_subclass__(cls) -> None:
         if vars(cls).keys() & {"needs", "score", "solve", "sparsity_stages"}:
             kept = {"ranks_units"} if cls.ranks_units == "own" else set()
-            for name in {"ranks_units", "solves_on_grid", "gram_copies", "solve_weighed"} - vars(cls).keys() - kept:
+            inherited = {"ranks_units", "solves_on_grid", "solves_together", "gram_copies", "solve_weighed"}
+            for name in inherited - vars(cls).keys() - kept:
                 setattr(cls, name, getattr(Method, name))
 
     def check(self, pattern: Pattern) -> None:  # noqa: B027

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.core.distributed import Processes, Tensors
 from prunelab.core.precision import Compute, linear
 from prunelab.models.batches import real_tokens, without_padding
 from prunelab.models.store import WeightStore
@@ -119,32 +120,47 @@ def gather_moments(
     with closing(walk(store, targets, batches, compute, follow_dense=False)) as segments:
         for segment in bar("block", segments, count_segments(store.network, targets)):
             readers = {target: norms[target.path] for target in segment.targets if target.path in norms}
-            grams = _grams(segment, readers)
-            sides = {norm: Side.of(grams[norm]).kept(keep) for norm in readers.values()}
+            wanted: dict[Any, Tensor] = dict(_grams(segment, readers))  # and under (target,), the moments at outputs
+            costs, measured = {}, {}
             for target in segment.targets:
-                measured = importance.outputs.get(target)
-                measured = None if measured is None or not measured.any() else measured.to(compute.device)
+                moments = importance.outputs.get(target)
+                moments = None if moments is None or not moments.any() else moments.to(compute.device)
+                is_whole = moments is not None and moments.ndim == 2
+                measured[target] = is_whole or (target in readers and moments is not None)
                 if target in readers:
-                    norm = readers[target]
-                    energy = torch.ones(target.parts()[0].shape[0]) if measured is None else importance.energy(target)
-                    layer = Layer(
-                        target, norm.gain, sides[norm], energy + OUTPUT_FLOOR * energy.mean(), measured is not None
-                    )
-                    other = _as_side(layer.costs.to(compute.device), measured) if target.path in head_axes else None
+                    energy = torch.ones(target.parts()[0].shape[0]) if moments is None else importance.energy(target)
+                    costs[target] = energy + OUTPUT_FLOOR * energy.mean()
+                    if target.path in head_axes:
+                        diagonal = costs[target].to(compute.device).diag
+                        wanted[target,] = moments if moments is not None and is_whole else diagonal()
                 else:
-                    is_whole = measured is not None and measured.ndim == 2
-                    outputs = measured if is_whole else importance.blocks.get(segment.module)
+                    outputs = moments if is_whole else importance.blocks.get(segment.module)
                     outputs = torch.eye(stream.width) if outputs is None or not outputs.any() else outputs
-                    other, own = Side.of(grams[target]), Side.of(outputs.to(compute.device)).kept(keep)
-                    layer = Layer(target, None, own, other.costs().cpu(), is_whole)
+                    wanted[target,] = outputs.to(compute.device)
+            sides = _sides(wanted, compute.processes)
+            kept = {norm: sides[norm].kept(keep) for norm in readers.values()}
+            for target in segment.targets:
+                if target in readers:
+                    norm, other = readers[target], sides.get((target,))
+                    layer = Layer(target, norm.gain, kept[norm], costs[target], measured[target])
+                else:
+                    other = sides[target]
+                    layer = Layer(target, None, sides[target,].kept(keep), other.costs().cpu(), measured[target])
                 found.layers[target.path] = layer
                 if other and target.path in head_axes:
                     found.head_sides[target.path] = other.blocks(head_axes[target.path]).kept(keep)
     return found
 
 
-def _as_side(costs: Tensor, moments: Tensor | None) -> Side:
-    return Side.of(moments if moments is not None and moments.ndim == 2 else costs.diag())
+def _sides(moments: dict[Any, Tensor], processes: Processes) -> dict[Any, Side]:
+    def inverted(matrix: Tensor) -> Tensors:
+        return dict(vars(Side.of(matrix)))
+
+    jobs, costs = [partial(inverted, each) for each in moments.values()], [len(each) ** 3 for each in moments.values()]
+    return {
+        key: Side(**{name: tensor.to(matrix.device) for name, tensor in fields.items()})
+        for (key, matrix), fields in zip(moments.items(), processes.divide(jobs, costs), strict=True)
+    }
 
 
 def _grams(segment: Segment, readers: dict[Target, Norm]) -> dict[Norm | Target, Tensor]:

@@ -61,13 +61,14 @@ class Descent:
         """The processes' losses add up."""
         with torch.enable_grad():
             (gradient,) = torch.autograd.grad(loss(self._rotation.requires_grad_()), self._rotation)
-        rotation = self._rotation.detach()
-        relative = rotation.mT @ processes.sum(gradient)
+        rotation, width = self._rotation.detach(), self._rotation.shape[-1]
+        relative = processes.sum(rotation.mT @ gradient)
         self._step.grad = self._allowed.project(relative - relative.mT)
         self._optimizer.param_groups[0]["lr"] = self._rate * (1 - self.done / self._count)
         self._step.zero_()
         self._optimizer.step()
-        self._rotation = rotation @ _cayley(self._allowed.project(self._step))
+        turned = rotation @ _cayley(self._allowed.project(self._step), processes.stretch(width))
+        self._rotation = turned if processes.count == 1 else processes.joined(turned.T, width).T.contiguous()
         self.done += 1
 
     def result(self) -> Tensor:
@@ -83,6 +84,6 @@ class Descent:
         self._optimizer.state[self._step] = moments | {"step": state["step"].clone()}
 
 
-def _cayley(skew: Tensor) -> Tensor:
+def _cayley(skew: Tensor, columns: slice = slice(None)) -> Tensor:
     identity = torch.eye(skew.shape[-1], device=skew.device)
-    return torch.linalg.solve(identity - skew / 2, identity + skew / 2)
+    return torch.linalg.solve(identity - skew / 2, (identity + skew / 2)[..., columns])

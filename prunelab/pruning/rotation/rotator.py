@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from prunelab.core.distributed import ALONE, Processes
 from prunelab.core.errors import first_line
 from prunelab.core.precision import is_out_of_memory
 from prunelab.models.store import WeightStore
@@ -74,7 +75,7 @@ class Rotator:
                 mlps = find_neurons([each for each in sublayers if each.writer.module not in attention])
                 self.neurons = self._proven(mlps)
 
-    def level_gains(self, most_divergence: float) -> Tensor | None:
+    def level_gains(self, most_divergence: float, processes: Processes = ALONE) -> Tensor | None:
         """The gain that the norm before a tied head keeps. Near ones are made equal, so that they can be mixed.
 
         The difference goes into the embedding, so the head stays exact and the first block's inputs change a little.
@@ -82,10 +83,12 @@ class Rotator:
         if not self.stream.tied:
             return None
         gain = self.stream.tied.gain
-        for spread in _SPREADS if most_divergence else ():
-            levels = levelled(gain, spread)
-            if self.outputs.divergence(self._folded(None, levels)) <= most_divergence:
-                return levels
+        for start in range(0, len(_SPREADS) if most_divergence else 0, processes.count):
+            tried = [levelled(gain, spread) for spread in _SPREADS[start : start + processes.count]]
+            own = [self.outputs.divergence(self._folded(None, levels)) for levels in processes.share(tried)]
+            for levels, divergence in zip(tried, chain(*processes.gather(own)), strict=True):
+                if divergence <= most_divergence:
+                    return levels
         return gain
 
     def learn(
