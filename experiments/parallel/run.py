@@ -42,7 +42,8 @@ def main() -> None:
     common += [f"--data.calibration={args.wikitext}/wiki.valid.raw", f"--data.test={args.wikitext}/wiki.test.raw"]
     common += ["--evaluate.continuations=0", "--trainer.accelerator=cpu"]
 
-    print_header("Recipe", "Stages, one process", "Two", "Speed-up", "Whole command", "Perplexity, one", "Two")
+    titles = ["Stages, one process", "Two", "Speed-up", "Of the whole command", "Of scoring", "Perplexity, one", "Two"]
+    print_header("Recipe", *titles)
     for recipe in args.recipes:
         runs = [
             timed(
@@ -54,7 +55,8 @@ def main() -> None:
         ]
         one, two = (sum(stage["seconds"] for stage in result["stages"]) for result, _ in runs)
         perplexities = (f"{result['metrics']['final']['perplexity']:.2f}" for result, _ in runs)
-        ratios = f"{one / two:.2f}", f"{runs[0][1] / runs[1][1]:.2f}"
+        scoring = [result["seconds"]["evaluate"] for result, _ in runs]
+        ratios = (f"{ratio:.2f}" for ratio in (one / two, runs[0][1] / runs[1][1], scoring[0] / scoring[1]))
         print_row(recipe, f"{one:.0f} s", f"{two:.0f} s", *ratios, *perplexities)
 
 
