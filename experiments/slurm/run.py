@@ -43,9 +43,7 @@ def main() -> None:
 
     with subprocess.Popen([sys.executable, "-m", "prunelab", *on_slurm]):
         requeued = job_that_prunes(jobs, 0)
-        slurm("scancel", "--signal=TERM", requeued)
-        while slurm("squeue", "--noheader", "--format=%T", f"--jobs={requeued}") != "PENDING":
-            time.sleep(1)
+        slurm("scancel", "--signal=TERM", f"{requeued}.0")
         slurm("scancel", "--signal=KILL", job_that_prunes(jobs, 3))
     prunelab(*on_slurm)
     prunelab(*sweep, f"--output_dir={here}")

@@ -11,6 +11,7 @@ from prunelab.cli import main
 from prunelab.cli.help import SHORT_HELP
 from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.sections import OPTIONAL_SECTIONS
+from prunelab.compat.submitit import slurm_keys
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_a_typo_gets_the_nearest_keys(args, said, command, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("text", sorted(set(SHORT_HELP.values())), ids=len)
 def test_the_short_help_fits_two_screens_and_names_real_keys(text):
-    sections = PrunelabCLI("fit", "", ["--model.network=any"]).settings | {"stages": ["N"]}
+    sections = PrunelabCLI("fit", "", ["--model.network=any"]).settings | {"stages": ["N"], "slurm": slurm_keys()}
     classes = OPTIONAL_SECTIONS | {"data": prunelab.TextData}
     sections |= {name: inspect.signature(cls).parameters for name, cls in classes.items()}
     assert len(text.splitlines()) <= 60

@@ -26,6 +26,13 @@ def slurm_says(*command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
+def send(job, *signals):
+    """To its step. scancel fails if the job is requeued before it returns, so its status says nothing."""
+    step = slurm_says("squeue", "--noheader", "--steps", "--format=%i", f"--jobs={job}").split()
+    for name in signals:
+        subprocess.run(["scancel", f"--signal={name}", *(each for each in step if each.endswith(".0"))], timeout=60)
+
+
 def hurry(job):
     """Slurm holds a requeued job back for two minutes."""
     until(lambda: slurm_says("squeue", "--noheader", "--format=%T", f"--jobs={job}") == "PENDING")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.cluster.conftest import WATCHED, finished, hurry, slurm_says, until
+from tests.cluster.conftest import WATCHED, finished, hurry, send, slurm_says, until
 from tests.support import Outcome, same_weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
@@ -52,8 +52,7 @@ def test_a_run_outlives_its_command_and_a_pre_emption(start, fit, config):
     assert f"scancel {job}" in finished(first, expect=1).err
 
     second = start(*arguments)
-    slurm_says("scancel", "--signal=TERM", job)  # as a pre-emption comes
-    slurm_says("scancel", "--signal=USR2", job)
+    send(job, "TERM", "USR2")  # as a pre-emption comes
     hurry(job)
     run = finished(second, name=name)
     assert "Submitted" not in run.err
@@ -78,7 +77,7 @@ def test_a_sweep_survives_a_pre_emption_a_cancelled_job_and_a_failure(start):
     trapped_job()
     Path("trap").write_text("0")
     requeued = trapped_job()
-    slurm_says("scancel", "--signal=USR1", requeued)
+    send(requeued, "USR1")
     hurry(requeued)
     said = finished(first, expect=1).err
     assert "Submitted job" in said
