@@ -133,7 +133,7 @@ def test_each_stage_is_a_row_and_the_export_goes_up_only_when_asked(fit, tmp_pat
 def test_a_node_that_cannot_reach_wandb_logs_offline(config):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        own = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
+        own = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_SERVICE")}
         own |= {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "WANDB_API_KEY": KEY}
         fit = [
             sys.executable,

@@ -132,7 +132,8 @@ def test_a_killed_sweep_goes_on_past_a_failure_prunes_once_and_matches_separate_
     assert [result(folder)["status"] for folder in folders] == ["complete"] * 3 + ["failed"]
     assert sum(result(folder)["seconds"]["prune"] > 0 for folder in folders) == 1
     # The last trial fails twice if the killed sweep had just begun it. Each start of work has one W&B run.
-    starts = Path("runs/rates/logs/trial-003.log").read_text().count("Running in")
+    log = Path("runs/rates/logs/trial-003.log").read_text()
+    starts = log.count("Running in") - log.count("Another run has just taken")  # which does no work
     assert [len(list(folder.glob("wandb/offline-*"))) for folder in folders] == [1, 1, 1, starts]
     for folder, rate in zip(folders, RATES, strict=False):
         alone = fit("--pruning.method=SparseGPT", f"--model.learning_rate={rate}", name=folder.name)
