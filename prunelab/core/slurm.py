@@ -32,7 +32,8 @@ def own_cores() -> int:
     process, cores = psutil.Process(), psutil.cpu_count(logical=False) or 1
     allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else cores
     tasks_here = max(1, step_tasks() // (_number("SLURM_STEP_NUM_NODES") or 1))
-    share, asked = _number("SLURM_CPUS_ON_NODE") // tasks_here, _number("SLURM_CPUS_PER_TASK")
+    on_node, asked = _number("SLURM_CPUS_ON_NODE"), _number("SLURM_CPUS_PER_TASK")
+    share = max(1, on_node // tasks_here) if on_node else 0
     # A batch script has the cores of all its job's tasks on the node.
     given = (asked or share if "SLURM_STEP_NUM_TASKS" in os.environ else share or asked) or cores
     return max(1, min(cores, allowed, given))

@@ -89,6 +89,7 @@ def test_a_batch_script_with_many_tasks_is_one_run(fit, monkeypatch):
         ({"CPUS_ON_NODE": 8, "CPUS_PER_TASK": 2}, 8),
         ({"CPUS_ON_NODE": 8, "CPUS_PER_TASK": 2, "STEP_NUM_TASKS": 1}, 2),
         ({"CPUS_ON_NODE": 8, "STEP_NUM_TASKS": 4, "STEP_NUM_NODES": 2}, 4),
+        ({"CPUS_ON_NODE": 1, "STEP_NUM_TASKS": 2}, 1),
     ],
 )
 def test_a_task_has_its_own_cores(monkeypatch, variables, cores):
