@@ -67,9 +67,8 @@ def main(args: Sequence[str] | None = None) -> int:
         with _uncollected() if owns_process else nullcontext():
             console = import_module("prunelab.cli.console")
             import_module("lightning.pytorch")
-        resumes = command in ("fit", "sweep", "reproduce")
-        requeued = import_module("prunelab.cli.cluster").requeued_on_signal() if resumes else nullcontext()
-        with console.tidy_console(), requeued:
+            cluster = import_module("prunelab.cli.cluster") if command in ("fit", "sweep", "reproduce") else None
+        with console.tidy_console(), cluster.requeued_on_signal() if cluster else nullcontext():
             import_module(f"prunelab.cli.{module}").run(command, summary, args[1:])
     except InputError as error:
         print(f"prunelab: error: {printable(redacted(str(error)))}", file=sys.stderr)

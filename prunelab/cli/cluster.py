@@ -5,8 +5,8 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from prunelab.cli.messages import reported
 from prunelab.core import slurm
 from prunelab.core.errors import InputError, JobError
 from prunelab.core.progress import is_first_process, say
+from prunelab.core.stopping import handling
 
 _PARENT_VARIABLE = "PRUNELAB_FIRST_PROCESS"
 
@@ -32,9 +33,10 @@ def plugins_for(options: dict[str, Any]) -> Any:
     return [*_listed(options["plugins"]), LightningEnvironment()] if _is_ours(options) else options["plugins"]
 
 
-def join_job(options: dict[str, Any]) -> None:
-    """Give this process its rank and its threads, given the `trainer` section. Before any Trainer is built."""
-    if not _is_ours(options):
+def join_job(trainer_section: Callable[[], dict[str, Any]]) -> None:
+    """Give this process its rank and its threads, before any Trainer is built. Outside a job, it builds nothing."""
+    options = trainer_section() if _is_under_slurm() else None
+    if options is None or not _is_ours(options):
         return
     with reported("trainer"):
         wanted = {key: options[key] for key in ("accelerator", "devices")}
@@ -50,7 +52,11 @@ def join_job(options: dict[str, Any]) -> None:
 def _is_ours(options: dict[str, Any]) -> bool:
     """Whether this is a Slurm job in which neither torchrun nor the user has said who is who."""
     has_own = any(isinstance(each, ClusterEnvironment) for each in _listed(options["plugins"]))
-    return (slurm.in_job() or "SLURM_NTASKS" in os.environ) and not has_own and not TorchElasticEnvironment.detect()
+    return _is_under_slurm() and not has_own and not TorchElasticEnvironment.detect()
+
+
+def _is_under_slurm() -> bool:
+    return slurm.in_job() or "SLURM_NTASKS" in os.environ  # which is what Lightning goes by
 
 
 def _listed(plugins: Any) -> list[Any]:
@@ -102,10 +108,7 @@ def requeued_on_signal() -> Iterator[None]:
         if len(heard) == 1 and os.getpid() == own and is_first_process():  # a loader's workers inherit this handler
             signal.raise_signal(signal.SIGTERM)
 
-    with ExitStack() as handlers:
-        if slurm.in_job() and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGUSR1, signal.SIGUSR2):
-                handlers.callback(signal.signal, number, signal.signal(number, hear))
+    with handling((signal.SIGUSR1, signal.SIGUSR2) if slurm.in_job() else (), hear):
         try:
             yield
         except InputError:

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ import transformers
 from prunelab.core.errors import PrunelabWarning
 from prunelab.core.progress import say
 from prunelab.core.slurm import in_job
+from prunelab.core.stopping import STOP_SIGNALS, handling
 
 # Advice from Lightning that doesn't hold here, or that only its own maintainers can follow.
 _IRRELEVANT = (
@@ -69,9 +69,7 @@ def tidy_console() -> Iterator[None]:
             if transformers.logging.is_progress_bar_enabled():
                 transformers.logging.disable_progress_bar()
                 stack.callback(transformers.logging.enable_progress_bar)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                stack.callback(signal.signal, number, signal.signal(number, _interrupt))
+        stack.enter_context(handling(STOP_SIGNALS, _interrupt))
         yield
 
 

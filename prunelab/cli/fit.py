@@ -34,7 +34,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     cli = PrunelabCLI(command, description, args)
     if cli.settings["slurm"] is not None:
         return _fit_in_a_job(cli, args)
-    join_job(cli.build("trainer"))
+    join_job(lambda: cli.build("trainer"))
     while True:
         try:
             fit(cli)

@@ -27,6 +27,8 @@ from prunelab.runs.folder import RunFolder
 from prunelab.runs.history import append_history
 from prunelab.study.stage_table import models_of
 
+_OFFLINE_LOGS = "wandb/offline-*"
+
 
 class _HistoryLogger(Logger):
     is_local = True
@@ -87,9 +89,12 @@ def log_export(loggers: list[Logger], folder: RunFolder) -> None:
 
 def say_how_to_sync(folder: Path, runs: str = "") -> None:
     """`runs` is a pattern for the runs inside a sweep's folder."""
-    pattern = f"{runs}wandb/offline-*"
-    if any(folder.glob(pattern)):
-        say(f"W&B's logs are offline. Upload them all with: wandb sync {shlex.quote(str(folder))}/{pattern}")
+    if any(folder.glob(runs + _OFFLINE_LOGS)):
+        say(f"W&B's logs are offline. Upload them all with: {_sync_command(folder, runs)}")
+
+
+def _sync_command(folder: Path | str, runs: str = "") -> str:
+    return f"wandb sync {shlex.quote(str(folder))}/{runs}{_OFFLINE_LOGS}"
 
 
 def close_loggers(loggers: list[Logger], succeeded: bool) -> None:
@@ -180,8 +185,7 @@ def _tie_to_run(logger: WandbLogger, folder: RunFolder) -> None:
 
 
 def _go_offline(options: dict[str, Any], reason: str) -> None:
-    folder_name = shlex.quote(str(options["dir"]))
-    say(f"{reason}, so logging offline. Upload later with: wandb sync {folder_name}/wandb/offline-*")
+    say(f"{reason}, so logging offline. Upload later with: {_sync_command(options['dir'])}")
     options["mode"] = "offline"
     if not isinstance(options["settings"], dict):
         options["settings"].silent = True  # it would say the same in three more lines

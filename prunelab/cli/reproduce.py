@@ -44,7 +44,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     with _where_inputs_are(first, config):
         flags = [f"--config={json.dumps(config, ensure_ascii=False)}", *flags, f"--output_dir={output}"]
         cli = PrunelabCLI("fit", description, flags, first.result.defaults_version)
-        join_job(cli.build("trainer"))
+        join_job(lambda: cli.build("trainer"))
         second = fit(cli, shares_work=False)
     if second.writes:
         print(printable(f"Compared with {options.run}:"))

@@ -64,7 +64,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     with reported("trainer"):
         devices = options["devices"][:1] if isinstance(options["devices"], list) else 1  # no other process is started
         alone = {"accelerator": options["accelerator"], "devices": devices, "num_nodes": 1, "plugins": None}
-        join_job(alone)
+        join_job(lambda: alone)
         alone |= {"plugins": plugins_for(alone), "enable_progress_bar": options["enable_progress_bar"]}
         trainer = Trainer(logger=False, enable_checkpointing=False, **alone)
     with trusting(model["trust_remote_code"]):

@@ -30,7 +30,8 @@ def queue_for(output_dir: Path, settings: Mapping[str, Any], name: str) -> Queue
         raise InputError("slurm.ntasks_per_node must be 1 or trainer.devices. Leave it out.")
     if "cpus_per_gpu" not in options:
         options.setdefault("cpus_per_task", (devices or 1) // options["ntasks_per_node"])
-    names_gpus = options.keys() & set(_GPU_KEYS) or any("gpu" in key or key == "gres" for key in _further(options))
+    further = options.get("additional_parameters") or {}
+    names_gpus = options.keys() & set(_GPU_KEYS) or any("gpu" in key or key == "gres" for key in further)
     if trainer["accelerator"] in ("gpu", "cuda") and not names_gpus:
         options["gpus_per_node"] = devices or 1
     return queue
@@ -108,7 +109,3 @@ def _device_count(settings: Mapping[str, Any]) -> int | None:
     if isinstance(devices, list) or "," in str(devices):
         return len(devices if isinstance(devices, list) else devices.strip(",").split(","))
     return int(devices) if str(devices).isdecimal() else None
-
-
-def _further(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    return options.get("additional_parameters") or {}

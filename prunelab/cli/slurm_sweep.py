@@ -42,8 +42,7 @@ def submit_missing(queue: Queue, sweep: Sweep, trials: Trials, workers: int | No
         with atomic(file) as partial:
             partial.write_text(yaml.safe_dump(plan, sort_keys=False), encoding="utf-8")
         trials.release([job.id for job in jobs])
-        finished = {job_of(trial) for trial in trials.all if trial.state.is_finished()}
-        busy = [job for job in jobs if job.id not in finished]
+        busy = _with_work_left(jobs, trials)
         missing, room = trials.left() - len(busy), at_once - len(busy)
         if missing > 0:
             queue.submit(TrialJob(file), missing, room if room > 0 else at_once, after=[] if room > 0 else busy)
@@ -73,11 +72,16 @@ def follow_trials(queue: Queue, trials: Trials) -> list[str]:
     return lost + [f"A job ran no trial. {_last_words(log)}" for log in idle[:1] if trials.left() > len(lost)]
 
 
+def _with_work_left(jobs: list[Job], trials: Trials) -> list[Job]:
+    """A job stays in the queue for a moment after its trial has ended."""
+    finished = {job_of(trial) for trial in trials.all if trial.state.is_finished()}
+    return [job for job in jobs if job.id not in finished]
+
+
 def _progress(jobs: list[Job], trials: Trials) -> str:
     states = Counter(trial.state.name for trial in trials.all)
-    finished = {job_of(trial) for trial in trials.all if trial.state.is_finished()}
     queued = [job for job in jobs if job.is_queued]
-    running = [job for job in jobs if not job.is_queued and job.id not in finished]
+    running = [job for job in _with_work_left(jobs, trials) if not job.is_queued]
     reasons = f" ({queued[0].reason})" if queued and not running and queued[0].reason != "None" else ""
     done = states["COMPLETE"] + states["PRUNED"]
     return f"{len(queued)} queued{reasons}, {len(running)} running, {done} done, {states['FAIL']} failed"

@@ -54,17 +54,18 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     sweep = read_sweep(read_yaml(options.file), options.count).with_flags(extra)
     required("optuna", "prunelab sweep", "sweep")
     from prunelab.cli.slurm_sweep import check_for_sweep, follow_trials, submit_missing
-    from prunelab.study.trials import Trials, defaults_version, was_checked
+    from prunelab.study.trials import Trials, defaults_version, stored_attributes, was_checked
     from prunelab.study.workers import Workers
 
     name = str(sweep.content.get("name") or options.file.stem)
     folder = (options.output_dir or Path("runs", Path(name).name)).expanduser()
-    version = defaults_version(name, folder, options.storage)
+    attributes = stored_attributes(name, folder, options.storage)
+    version = defaults_version(attributes, folder)
     sample = _sample_trial(sweep, version)
     queue = None if sample.settings["slurm"] is None else queue_for(folder, sample.settings, name)
     if queue:
         check_for_sweep(queue, sweep, options.workers)
-    if not was_checked(sweep, name, folder, options.storage):
+    if not was_checked(sweep, attributes):
         _check_grid(sweep, version, folder, runs_here=queue is None)
 
     def define(defined: Sweep) -> dict[str, Any]:

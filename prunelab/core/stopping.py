@@ -2,12 +2,23 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from prunelab.core.progress import say
 from prunelab.core.slurm import in_job
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Those signals, for a while. Only the main thread can, so in another this does nothing."""
+    with ExitStack() as handlers:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            handlers.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 class StopRequest:
@@ -16,13 +27,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.is_made = False
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with ExitStack() as handlers:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    handlers.callback(signal.signal, number, signal.signal(number, self._hear))
-            yield
+    def listening(self) -> AbstractContextManager[None]:
+        return handling(STOP_SIGNALS, self._hear)
 
     def _hear(self, number: int, frame: Any) -> None:
         if not self.is_made:

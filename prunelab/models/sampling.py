@@ -1,9 +1,12 @@
-"""Draw from a network's predictions, with the same numbers on every device."""
+"""Draw from a network's predictions or from a list, with the same numbers on every device."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 # For `generate`. These override what a model's own generation settings say.
 GREEDY: dict[str, Any] = {
@@ -19,6 +22,12 @@ _CLASSES_AT_ONCE = 256
 def writes_text(network: Any) -> bool:
     """Whether this is a decoder-only language model from transformers."""
     return hasattr(network, "can_generate") and network.can_generate() and not network.config.is_encoder_decoder
+
+
+def reshuffled(items: Sequence[T], generator: torch.Generator) -> Iterator[T]:
+    """Pass after pass without end, each in a new order."""
+    while True:
+        yield from (items[index] for index in torch.randperm(len(items), generator=generator).tolist())
 
 
 def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from prunelab.core.errors import check_at_least, check_positive
 from prunelab.models.batches import real_tokens
 from prunelab.models.divergence import as_rows, relative_error
 from prunelab.models.modes import differentiating
+from prunelab.models.sampling import reshuffled
 from prunelab.models.targets import zero_outside
 from prunelab.pruning.calibration.segments import Segment
 from prunelab.pruning.masks import Masks
@@ -64,7 +66,8 @@ def _fit(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tenso
         for parameter in parameters
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
-    steps = _shuffled(len(segment.batches), settings.passes * max(processes.gather(len(segment.batches))))
+    order = reshuffled(range(len(segment.batches)), torch.Generator().manual_seed(0))
+    steps = list(islice(order, settings.passes * max(processes.gather(len(segment.batches)))))
     warmup = max(1, round(_WARMUP_SHARE * len(steps)))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / warmup, (len(steps) - step) / (len(steps) - warmup + 1))
@@ -93,12 +96,6 @@ def _error(segment: Segment, index: int, metric: Tensor | None) -> Tensor:
     rows = as_rows(segment.run(index), real)
     with segment.compute.forward():
         return relative_error(rows, dense, metric)
-
-
-def _shuffled(count: int, steps: int) -> list[int]:
-    generator = torch.Generator().manual_seed(0)
-    passes = [torch.randperm(count, generator=generator) for _ in range(math.ceil(steps / count))]
-    return torch.cat(passes)[:steps].tolist()
 
 
 def _mean_size(weight: Tensor) -> float:

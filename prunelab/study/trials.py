@@ -69,22 +69,22 @@ class Claim:
         return self.trial.should_prune()
 
 
-def defaults_version(name: str, folder: Path, storage: str | None) -> int:
+def defaults_version(attributes: dict[str, Any] | None, folder: Path) -> int:
     """Of the defaults that a sweep began with. Today's, if it hasn't begun."""
-    attributes = _attributes(name, folder, storage)
     return DEFAULTS_VERSION if attributes is None else defaults_of_sweep(attributes, folder)
 
 
-def was_checked(sweep: Sweep, name: str, folder: Path, storage: str | None) -> bool:
+def was_checked(sweep: Sweep, attributes: dict[str, Any] | None) -> bool:
     """Whether an earlier command has checked each of these very combinations."""
-    return (_attributes(name, folder, storage) or {}).get("checked") == _combinations(sweep)
+    return (attributes or {}).get("checked") == _combinations(sweep)
 
 
 def _combinations(sweep: Sweep) -> str:
     return hashlib.sha256(repr([redacted(sweep.content["parameters"]), sweep.trials]).encode()).hexdigest()
 
 
-def _attributes(name: str, folder: Path, storage: str | None) -> dict[str, Any] | None:
+def stored_attributes(name: str, folder: Path, storage: str | None) -> dict[str, Any] | None:
+    """None if the sweep hasn't begun."""
     location = storage or str(folder / STORAGE)
     if "://" not in location and not Path(location).exists():
         return None
@@ -203,7 +203,7 @@ class Trials:
                 if claim:
                     return claim
             waiting = self._study.get_trials(deepcopy=False, states=[TrialState.WAITING])
-            if not waiting and (self._is_met() or len(self._numbers()) >= self._sweep.trials):
+            if not waiting and (self._is_met() or len(self.all) >= self._sweep.trials):
                 return None
             trial = self._study.ask()
             if self._numbers().index(number_of(trial)) >= self._sweep.trials:

@@ -24,6 +24,10 @@ def read(run, *args):
     return json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout)
 
 
+def fit_with_wandb(config):
+    return [sys.executable, "-m", "prunelab", "fit", f"--config={config}", "--trainer.logger=null", "--output_dir=out"]
+
+
 def series(rows, key):
     return [row[key] for row in rows if key in row]
 
@@ -74,16 +78,7 @@ def test_a_run_is_online_wherever_wandb_has_a_key(config, tmp_path, key_in):
         if "settings" in str(key_in):
             assert server.url in (tmp_path / "settings").read_text()
             del own["WANDB_BASE_URL"]
-        fit = [
-            sys.executable,
-            "-m",
-            "prunelab",
-            "fit",
-            f"--config={config}",
-            "--trainer.logger=null",
-            "--output_dir=out",
-        ]
-        run = subprocess.run(fit, env=own, check=True, capture_output=True, text=True, timeout=300)
+        run = subprocess.run(fit_with_wandb(config), env=own, check=True, capture_output=True, text=True, timeout=300)
     streamed = [(key, content) for path, key, content in server.requests if path.endswith("file_stream")]
     assert ("logging offline" in run.stderr) == any(Path("out/wandb").glob("offline-*")) == (key_in is None)
     assert ("final/perplexity" in str(streamed)) == (key_in is not None)
@@ -135,16 +130,8 @@ def test_a_node_that_cannot_reach_wandb_logs_offline(config):
         closed.bind(("127.0.0.1", 0))
         own = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_SERVICE")}
         own |= {"WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "WANDB_API_KEY": KEY}
-        fit = [
-            sys.executable,
-            "-m",
-            "prunelab",
-            "fit",
-            f"--config={config}",
-            "--trainer.logger=null",
-            "--output_dir=out",
-        ]
-        run = subprocess.run(fit, env=own | {"WANDB_INIT_TIMEOUT": "2"}, capture_output=True, text=True, timeout=200)
+        own["WANDB_INIT_TIMEOUT"] = "2"
+        run = subprocess.run(fit_with_wandb(config), env=own, capture_output=True, text=True, timeout=200)
     assert "can't be reached, so logging offline" in run.stderr
     (log,) = Path("out/wandb").glob("offline-run-*")
     assert series(read(log, "history", "--keys", "final/*")["rows"], "final/perplexity")

@@ -1,8 +1,6 @@
 import os
 import shutil
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from tests.support import Outcome
+from tests.processes import launched, outcome_of
 
 WATCHED = ["--pruning.method=tests.runs.faults.Watched", "--trainer.max_steps=0"]
 
@@ -41,26 +39,15 @@ def hurry(job):
 
 
 def finished(process, expect=0, name="out"):
-    try:
-        out, err = process.communicate(timeout=240)
-    finally:
-        process.kill()
-    assert expect in (None, process.returncode), err[-4000:]
-    return Outcome(process.returncode, out, err, Path(name))
+    return outcome_of(process, expect, name=name, timeout=240)
 
 
 @pytest.fixture
 def start(config, repository):
-    """A command as a process of its own, which talks to others over loopback."""
     processes = []
 
-    def run(*args, before=(), **variables):
-        own = {"PYTHONPATH": str(repository), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
-        environment = {name: value for name, value in (os.environ | own | variables).items() if value is not None}
-        command = [*before, sys.executable, "-m", "prunelab", *map(str, args)]
-        processes.append(
-            subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        )
+    def run(*args, **options):
+        processes.append(launched(repository, args, **options))
         return processes[-1]
 
     yield run

@@ -1,16 +1,14 @@
 """Real processes over gloo on loopback, against one process with the same effective batch."""
 
-import os
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from prunelab.runs.history import read_history
-from tests.support import Outcome, block_matrices, same_weights, sentences, sparsity_of, tiny_lm
+from tests.processes import launched, outcome_of
+from tests.support import block_matrices, same_weights, sentences, sparsity_of, tiny_lm
 
 pytestmark = pytest.mark.slow
 
@@ -31,26 +29,14 @@ def flags(config, save_lm):
 
 @pytest.fixture
 def start(config, repository):
-    def run(*args, launcher=(), name="two", **variables):
-        command = [sys.executable, *launcher, "-m", "prunelab", "fit", f"--config={config}", f"--output_dir={name}"]
-        loopback = {
-            "PYTHONPATH": str(repository),
-            "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
-            "OMP_NUM_THREADS": "1",
-        }
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([*command, *args], env=os.environ | loopback | variables, **options)
+    def run(*args, name="two", **options):
+        return launched(repository, ["fit", f"--config={config}", f"--output_dir={name}", *args], **options)
 
     return run
 
 
 def finished(process, expect=0, name="two"):
-    try:
-        out, err = process.communicate(timeout=600)
-    finally:
-        process.kill()
-    assert process.returncode == expect, err[-4000:]
-    return Outcome(expect, out, err, Path(name))
+    return outcome_of(process, expect, name=name, timeout=600)
 
 
 def assert_agree(two, one):

@@ -17,6 +17,7 @@ from prunelab.core.precision import Compute
 from prunelab.core.progress import progress_bar
 from prunelab.models.batches import divisible, sample_count, sliced, split_by_tokens
 from prunelab.models.blocks import find_blocks
+from prunelab.models.sampling import reshuffled
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.batches import own_share
@@ -143,9 +144,7 @@ class DistillationRun:
         """This process's batch for each. All have as many."""
 
         def shuffled() -> Iterator[TeacherOutputs]:
-            generator = torch.Generator().manual_seed(0)
-            while True:
-                yield from (self.recorded[index] for index in torch.randperm(len(self.recorded), generator=generator))
+            return reshuffled(self.recorded, torch.Generator().manual_seed(0))
 
         processes = self.compute.processes
         affordable = within((record.batch for record in shuffled()), self.options.tokens // processes.count)

@@ -120,47 +120,57 @@ def gather_moments(
     with closing(walk(store, targets, batches, compute, follow_dense=False)) as segments:
         for segment in bar("block", segments, count_segments(store.network, targets)):
             readers = {target: norms[target.path] for target in segment.targets if target.path in norms}
-            wanted: dict[Any, Tensor] = dict(_grams(segment, readers))  # and under (target,), the moments at outputs
-            costs, measured = {}, {}
-            for target in segment.targets:
-                moments = importance.outputs.get(target)
-                moments = None if moments is None or not moments.any() else moments.to(compute.device)
-                is_whole = moments is not None and moments.ndim == 2
-                measured[target] = is_whole or (target in readers and moments is not None)
-                if target in readers:
-                    energy = torch.ones(target.parts()[0].shape[0]) if moments is None else importance.energy(target)
-                    costs[target] = energy + OUTPUT_FLOOR * energy.mean()
-                    if target.path in head_axes:
-                        diagonal = costs[target].to(compute.device).diag
-                        wanted[target,] = moments if moments is not None and is_whole else diagonal()
+            grams = _grams(segment, readers)
+            measured = {target: _measured(importance, target, compute.device) for target in segment.targets}
+            costs = {target: _output_costs(importance, target, measured[target]) for target in readers}
+            outputs = {}
+            for target, moments in measured.items():
+                if target in readers and target.path not in head_axes:
+                    continue
+                if moments is not None and moments.ndim == 2:
+                    outputs[target] = moments
+                elif target in readers:
+                    outputs[target] = costs[target].to(compute.device).diag()
                 else:
-                    outputs = moments if is_whole else importance.blocks.get(segment.module)
-                    outputs = torch.eye(stream.width) if outputs is None or not outputs.any() else outputs
-                    wanted[target,] = outputs.to(compute.device)
-            sides = _sides(wanted, compute.processes)
-            kept = {norm: sides[norm].kept(keep) for norm in readers.values()}
-            for target in segment.targets:
+                    block = importance.blocks.get(segment.module)
+                    block = torch.eye(stream.width) if block is None or not block.any() else block
+                    outputs[target] = block.to(compute.device)
+            sides = _sides([*grams.values(), *outputs.values()], compute.processes)
+            at_inputs = dict(zip(grams, sides[: len(grams)], strict=True))
+            at_outputs = dict(zip(outputs, sides[len(grams) :], strict=True))
+            kept = {norm: at_inputs[norm].kept(keep) for norm in readers.values()}
+            for target, moments in measured.items():
                 if target in readers:
-                    norm, other = readers[target], sides.get((target,))
-                    layer = Layer(target, norm.gain, kept[norm], costs[target], measured[target])
+                    norm, other = readers[target], at_outputs.get(target)
+                    layer = Layer(target, norm.gain, kept[norm], costs[target], moments is not None)
                 else:
-                    other = sides[target]
-                    layer = Layer(target, None, sides[target,].kept(keep), other.costs().cpu(), measured[target])
+                    other, is_whole = at_inputs[target], moments is not None and moments.ndim == 2
+                    layer = Layer(target, None, at_outputs[target].kept(keep), other.costs().cpu(), is_whole)
                 found.layers[target.path] = layer
                 if other and target.path in head_axes:
                     found.head_sides[target.path] = other.blocks(head_axes[target.path]).kept(keep)
     return found
 
 
-def _sides(moments: dict[Any, Tensor], processes: Processes) -> dict[Any, Side]:
+def _measured(importance: Importance, target: Target, device: torch.device) -> Tensor | None:
+    moments = importance.outputs.get(target)
+    return None if moments is None or not moments.any() else moments.to(device)
+
+
+def _output_costs(importance: Importance, reader: Target, measured: Tensor | None) -> Tensor:
+    energy = torch.ones(reader.parts()[0].shape[0]) if measured is None else importance.energy(reader)
+    return energy + OUTPUT_FLOOR * energy.mean()
+
+
+def _sides(moments: list[Tensor], processes: Processes) -> list[Side]:
     def inverted(matrix: Tensor) -> Tensors:
         return dict(vars(Side.of(matrix)))
 
-    jobs, costs = [partial(inverted, each) for each in moments.values()], [len(each) ** 3 for each in moments.values()]
-    return {
-        key: Side(**{name: tensor.to(matrix.device) for name, tensor in fields.items()})
-        for (key, matrix), fields in zip(moments.items(), processes.divide(jobs, costs), strict=True)
-    }
+    found = processes.divide([partial(inverted, each) for each in moments], [len(each) ** 3 for each in moments])
+    return [
+        Side(**{name: tensor.to(matrix.device) for name, tensor in fields.items()})
+        for matrix, fields in zip(moments, found, strict=True)
+    ]
 
 
 def _grams(segment: Segment, readers: dict[Target, Norm]) -> dict[Norm | Target, Tensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from prunelab.core.distributed import Processes
+from prunelab.models.sampling import reshuffled
 from prunelab.pruning.rotation.aims import Aim
 from prunelab.pruning.rotation.moments import Layer, Side
 
@@ -47,7 +48,7 @@ class StreamHarm:
     def samples(self) -> Iterator[Sample]:
         """For each step in turn, this process's share of it."""
         generator = torch.Generator().manual_seed(0)
-        turns = self._shuffled(generator)
+        turns = reshuffled(list(self._by_side), generator)
         while True:
             sample = self._drawn([next(turns) for _ in range(_SIDES_IN_A_STEP)], generator)
             costs = [self._width + sum(len(each.layer.costs[each.lines]) for each in side) for side in sample]
@@ -83,8 +84,3 @@ class StreamHarm:
             return _Slice(layer, part, slice(index * _LINES_IN_A_STEP, (index + 1) * _LINES_IN_A_STEP))
 
         return [[slice_of(layer) for layer in self._by_side[side]] for side in sides]
-
-    def _shuffled(self, generator: torch.Generator) -> Iterator[Side]:
-        sides = list(self._by_side)
-        while True:
-            yield from (sides[index] for index in torch.randperm(len(sides), generator=generator))
