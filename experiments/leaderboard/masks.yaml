@@ -15,6 +15,7 @@ parameters:
       - {method: DSnoT}
       - {method: PrunerZero}
       - {method: SNIP}
+      - {method: SynFlow}
       - {method: Random}
   config:
     values:
