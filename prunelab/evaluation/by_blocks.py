@@ -1,6 +1,6 @@
 """Evaluate an offloaded network with each block fetched once: many batches pass through it before the next comes."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -25,16 +25,22 @@ _TOLERANCE = 1e-3
 Bar = Callable[..., Iterable[Any]]
 
 
+def in_groups(batches: Iterable[Any]) -> Iterator[list[Any]]:
+    """Small batches, as many together as go through a block at once."""
+    pieces = split_by_tokens(batches, _BATCH_TOKENS)
+    for first in pieces:
+        yield [first, *islice(pieces, max(_LEAST_BATCHES, _TOKENS_AT_ONCE // main_input(first).numel()) - 1)]
+
+
 def with_blocks_run_ahead(
-    store: WeightStore, task: Task, batches: Iterable[Any], bar: Bar
+    store: WeightStore, task: Task, groups: Iterable[list[Any]], bar: Bar
 ) -> Generator[Any, None, None]:
     """Yield the batches on the device. While one is in hand, the blocks only return what they gave for it before."""
-    pieces, blocks = split_by_tokens(batches, _BATCH_TOKENS), max(find_stacks(store.network), key=len, default=[])
-    for first in pieces:
-        some = [first, *islice(pieces, max(_LEAST_BATCHES, _TOKENS_AT_ONCE // main_input(first).numel()) - 1)]
+    blocks = max(find_stacks(store.network), key=len, default=[])
+    for some in groups:
         known = []
         if len(some) >= _LEAST_BATCHES and len(blocks) > 1:
-            some[:1] = split_by_tokens([first], _BATCH_TOKENS // 2)  # which halves the cost of the check
+            some[:1] = split_by_tokens(some[:1], _BATCH_TOKENS // 2)  # which halves the cost of the check
             known = _run_ahead(store, task, blocks, some, bar)
         with store.whole():
             if known and not _agrees(store, task, known[0], moved(some[0], store.device)):

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import Metric
 
-from prunelab.core.distributed import ALONE, Processes
+from prunelab.compat.torch import tree_map_only
+from prunelab.core.distributed import ALONE, Processes, Tensors
 from prunelab.core.errors import InputError, first_line
 from prunelab.core.precision import FastProducts, ieee_products, is_out_of_memory
-from prunelab.evaluation.by_blocks import Bar, with_blocks_run_ahead
+from prunelab.evaluation.by_blocks import Bar, in_groups, with_blocks_run_ahead
 from prunelab.evaluation.causal_lm import CausalLM, check_causal
 from prunelab.evaluation.entities import TokenClassification
 from prunelab.evaluation.metrics import WeightedMean
@@ -25,6 +27,7 @@ from prunelab.models.divergence import kl_divergence
 from prunelab.models.modes import evaluating, without_cache
 from prunelab.models.store import WeightStore
 from prunelab.models.unchanged import left_unchanged
+from prunelab.pruning.journal import Journal, as_tensors, from_tensors
 
 
 class _Rows:
@@ -103,14 +106,32 @@ class Scorer:
             }
         return self.sequence_metrics
 
+    def state(self) -> Tensors:
+        sums = {name: metric.metric_state for name, metric in self._every_metric().items()}
+        return as_tensors({"sums": sums, "windows": dict(self.windows)})
+
+    def restore(self, state: Tensors) -> None:
+        saved = from_tensors(state)
+        self.windows.update(saved["windows"])
+        for name, metric in self._every_metric().items():
+            for key, value in saved["sums"][name].items():
+                setattr(metric, key, tree_map_only(Tensor, partial(Tensor.to, device=metric.device), value))
+
+    def _every_metric(self) -> dict[str, Metric]:
+        divergence = {"kl_divergence": self.divergence} if self.dense else {}
+        return {"loss": self.loss, **self.sequence_metrics, **self.metrics, **divergence}
+
+    @property
+    def can_resume(self) -> bool:
+        """A metric of the user's may keep its sums elsewhere, as in the metrics that it is made of."""
+        return all(metric.metric_state and not any(metric.children()) for metric in self._every_metric().values())
+
     def compute(self) -> dict[str, float]:
         """The figures, and under `count` how many tokens or examples they are over."""
         count = int(self.processes.sum(self.loss.count.clone()))
         if not count:
             raise InputError("The held-out data has nothing to score.")
-        metrics = {"loss": self.loss, **self.sequence_metrics, **self.metrics} | (
-            {"kl_divergence": self.divergence} if self.dense else {}
-        )
+        metrics = self._every_metric()
         with warnings.catch_warnings():  # a process may have had no batch; torchmetrics sums over them all
             warnings.filterwarnings("ignore", ".*was called before the ``update`` method")
             return {name: float(metric.compute()) for name, metric in metrics.items()} | {"count": count}
@@ -147,18 +168,21 @@ def score(
     processes: Processes = ALONE,
     bar: Bar = lambda unit, items, **_: items,
     windows: WindowLosses | None = None,
+    journal: Journal | None = None,
 ) -> dict[str, float]:
     """Evaluate in the precision of the weights, whatever the Trainer's. The network is left as it was.
 
-    `windows` gets a language model's loss on each window.
+    `windows` gets a language model's loss on each window. `journal` is for these weights and batches alone.
     """
     scorer = Scorer(task, store.device, dense, processes, keeps_windows=windows is not None)
     scorer.prepare(store.network)
     own = batches if processes.count == 1 else _own_samples(batches, processes)
+    journal = journal.own() if journal and scorer.can_resume else Journal()
+    remaining = partial(journal.remaining, state=scorer.state, restore=scorer.restore)
     placed = (
-        with_blocks_run_ahead(store, task, own, bar)
+        with_blocks_run_ahead(store, task, remaining("groups", in_groups(own)), bar)
         if store.by_blocks
-        else _with_whole_network(store, bar("batch", own))
+        else _with_whole_network(store, remaining("batches", bar("batch", own)))
     )
     with (
         left_unchanged(store.network),

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from prunelab.compat.lm_eval import as_first_process, bars_replaced
-from prunelab.core.distributed import ALONE, Processes
+from prunelab.core.distributed import Tensors
 from prunelab.core.errors import InputError, first_line, nearest, required
 from prunelab.core.precision import FastProducts
 from prunelab.core.progress import PlainBar
 from prunelab.models.modes import evaluating, method_replaced, without_cache
 from prunelab.models.store import WeightStore
 from prunelab.models.unchanged import left_unchanged
+from prunelab.pruning.journal import Journal, as_tensors, from_tensors
 
 _BATCH_SIZE = 8
+_REQUESTS_AT_ONCE = 1024  # between two chances to save. lm-eval sorts them by length, so more means less padding
 _BOOTSTRAP_ROUNDS = 1000  # for a perplexity's standard error; lm-eval's 100,000 can outlast the scoring
 
 
@@ -66,8 +68,8 @@ class Suite:
             name: {"shots": task.config.num_fewshot or 0, "version": str(task.VERSION)} for name, task in tasks.items()
         }
 
-    def score(self, store: WeightStore, tokenizer: Any, processes: Processes = ALONE) -> dict[str, float]:
-        """Under `tasks.<task>.<metric>`, with lm-eval's names."""
+    def score(self, store: WeightStore, tokenizer: Any, journal: Journal | None = None) -> dict[str, float]:
+        """Under `tasks.<task>.<metric>`, with lm-eval's names. The journal's processes share the work."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -87,7 +89,7 @@ class Suite:
             with method_replaced("tie_weights", {network: lambda *_, **__: None}):
                 model = HFLM(network, tokenizer=deepcopy(tokenizer), batch_size=_BATCH_SIZE)
             for name in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
-                vars(model)[name] = partial(_answered_together, getattr(model, name), processes)
+                vars(model)[name] = partial(_answered_together, getattr(model, name), (journal or Journal()).part(name))
             options = {"limit": self.limit, "bootstrap_iters": _BOOTSTRAP_ROUNDS, "log_samples": False}
             with nullcontext() if sys.stderr.isatty() else bars_replaced(PlainBar):
                 results = simple_evaluate(model, tasks=self.names, task_manager=self._manager, **options)["results"]
@@ -99,6 +101,13 @@ class Suite:
         }
 
 
-def _answered_together(answer: Callable[[Any], list[Any]], processes: Processes, requests: list[Any]) -> list[Any]:
-    own = processes.share(requests)
-    return [each for answers in processes.gather(answer(own) if own else []) for each in answers]
+def _answered_together(answer: Callable[[Any], list[Any]], journal: Journal, requests: list[Any]) -> list[Any]:
+    own, answers = journal.processes.share(requests), list[Any]()
+
+    def restore(saved: Tensors) -> None:
+        answers.extend(from_tensors(saved))
+
+    starts = range(0, len(own), _REQUESTS_AT_ONCE)
+    for start in journal.own().remaining("answers", starts, partial(as_tensors, answers), restore):
+        answers.extend(answer(own[start : start + _REQUESTS_AT_ONCE]))
+    return [each for share in journal.processes.gather(answers) for each in share]

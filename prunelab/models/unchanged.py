@@ -1,5 +1,6 @@
 """Make sure that scoring a network leaves it as it was."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -47,6 +48,11 @@ def left_unchanged(network: nn.Module) -> Iterator[None]:
             f"Scoring the model changed its weights ({some(changed, 3)}), so neither its figures nor its export could "
             "be trusted. Neither the network in eval mode nor the task may write to a weight."
         )
+
+
+def sample_digest(network: nn.Module) -> str:
+    """Of some of every weight's values. Any stage or training step changes it."""
+    return hashlib.sha256(b"".join(values for _, values in _marks(network).values())).hexdigest()[:16]
 
 
 def _is_small(buffer: Tensor) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -27,6 +28,7 @@ from prunelab.evaluation.scoring import score
 from prunelab.evaluation.window_losses import WindowLosses
 from prunelab.evaluation.zero_shot import Suite
 from prunelab.models.batches import first_samples
+from prunelab.pruning.journal import Journal
 from prunelab.runs.result import DATASETS, Figures
 from prunelab.training.data_parallel import processes_of
 from prunelab.training.loaders import sampled, transferred
@@ -118,8 +120,9 @@ class Evaluation:
         title: str,
         dense: nn.Module | None = None,
         windows: WindowLosses | None = None,
+        progress: Path | None = None,
     ) -> Figures | None:
-        """The figures over some batches, or None if there are none."""
+        """The figures over some batches, or None if there are none. A long pass keeps its sums in `progress`."""
         # Loaders draw random numbers, and a resumed run skips finished evaluations.
         with isolate_rng():
             first = next(remaining := iter(batches), None)
@@ -129,7 +132,9 @@ class Evaluation:
             bar = partial(progress_bar, f"Evaluating {title}", total=total, shown=shows_progress(trainer))
             store = module.store_on(trainer.strategy.root_device)
             task, processes = module.task_for(first), processes_of(trainer)
-            return score(store, task, chain([first], remaining), dense, processes, bar, windows)
+            return score(
+                store, task, chain([first], remaining), dense, processes, bar, windows, Journal(progress, processes)
+            )
 
     def score_datasets(
         self,
@@ -138,13 +143,14 @@ class Evaluation:
         trainer: Trainer,
         dense: nn.Module | None = None,
         windows: defaultdict[str, WindowLosses] | None = None,
+        progress: Path | None = None,
     ) -> Figures:
         """Under `datasets.<name>.<metric>`."""
         found: Figures = {}
         for name in self.datasets or ():
             batches = self.batches(trainer, module, data, FURTHER + name)
             own = None if windows is None else windows[DATASETS + name]
-            figures = self.score(module, batches, trainer, f"on {name}", dense, own) or {}
+            figures = self.score(module, batches, trainer, f"on {name}", dense, own, progress and progress / name) or {}
             found |= {f"{DATASETS}{name}.{metric}": value for metric, value in figures.items()}
         return found
 
@@ -176,7 +182,11 @@ class Evaluation:
                 "test_dataloader has a DistributedSampler, but prunelab shares out its batches. Remove it."
             )
 
-    def score_tasks(self, module: PrunableModule, trainer: Trainer) -> Figures:
+    def score_tasks(self, module: PrunableModule, trainer: Trainer, progress: Path | None = None) -> Figures:
         with isolate_rng():
             store = module.store_on(trainer.strategy.root_device)
-            return self.suite.score(store, module.tokenizer, processes_of(trainer)) if self.suite else {}
+            return (
+                self.suite.score(store, module.tokenizer, Journal(progress, processes_of(trainer)))
+                if self.suite
+                else {}
+            )

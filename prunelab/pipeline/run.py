@@ -1,5 +1,6 @@
 """One run, from its checks to its export."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -93,6 +94,8 @@ class Run:
         self.data.teardown(stage=TrainerFn.FITTING)
         result.status = "complete"
         self.folder.enter("done")
+        if self.folder.writes:
+            shutil.rmtree(self.folder.scoring, ignore_errors=True)
         if not self.export.keeps_weights:
             self.folder.remove_checkpoints(each.checkpoints for each in self.trainings.values() if each.checkpoints)
         seconds = {f"seconds/{name}": value for name, value in result.seconds.items()}

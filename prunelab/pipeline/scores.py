@@ -18,6 +18,7 @@ from prunelab.evaluation.scoring import check_fit
 from prunelab.evaluation.window_losses import WindowLosses
 from prunelab.export.loading import load
 from prunelab.models.batches import first_samples
+from prunelab.models.unchanged import sample_digest
 from prunelab.pipeline.evaluation import Evaluation
 from prunelab.pipeline.first_model import open_first_model
 from prunelab.runs.folder import RunFolder
@@ -95,21 +96,22 @@ class Scores:
             return {}
         compares = evaluation.kl_divergence and name not in ("dense", "start")
         dense = self._module.recipe.dense_copy(module.network) if compares else None
+        # Training that is done again may end in other weights, and sums over two models mustn't be mixed.
+        progress = self._folder.scoring / f"{name}-{sample_digest(module.network)}"
         with self._folder.phase("evaluate"):
             batches = evaluation.batches(trainer, self._module, self._data, split)
             windows = defaultdict[str, WindowLosses](WindowLosses)
-            figures = evaluation.score(
-                module, batches, trainer, name, dense, windows[split] if split == "test" else None
-            )
+            own_windows = windows[split] if split == "test" else None
+            figures = evaluation.score(module, batches, trainer, name, dense, own_windows, progress / split)
             if figures is None:
                 note(f"The data has no {split} split, so metrics.{name} is missing")
                 return {}
             self._check_sound(name, figures, after_training)
             if split == "test":
-                figures |= evaluation.score_datasets(module, self._data, trainer, dense, windows)
+                figures |= evaluation.score_datasets(module, self._data, trainer, dense, windows, progress / "datasets")
                 if (module is self._module or name == "dense") and not self._module.recipe.privacy:
                     self._keep_windows(windows, is_dense=name == "dense", is_own=module is self._module)
-                return figures | evaluation.score_tasks(module, trainer)
+                return figures | evaluation.score_tasks(module, trainer, progress / "tasks")
         final = self._result.metrics.get("final", {})  # the same model, and a sweep reads its figures here
         return figures | {key: value for key, value in final.items() if key.startswith(TASKS)}
 

@@ -1,11 +1,13 @@
 """The finished parts of a pruning step, kept so that a run that is killed needn't do them again."""
 
+import io
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +23,8 @@ from prunelab.pruning.masks import Masks, pack_bits, unpack_bits
 _FORMAT_VERSION = 1
 SECONDS_BETWEEN_SAVES = 600
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -31,6 +35,10 @@ class Journal:
 
     def part(self, name: str) -> "Journal":
         return Journal(self.folder and self.folder / name, self.processes)
+
+    def own(self) -> "Journal":
+        """For what each process does alone. A run that goes on with another number of them does that again."""
+        return Journal(self.folder and self.folder / f"process-{self.processes.index}-of-{self.processes.count}")
 
     def recall(self, name: str) -> Iterable[tuple[str, Tensor]] | None:
         """What `record` kept under a name, if anything. Its notes are made again, and the random state is as it was."""
@@ -98,6 +106,35 @@ class Journal:
                 given[key] = tensor.clone()
         return given
 
+    def remaining(
+        self, name: str, items: Iterable[T], state: Callable[[], Tensors], restore: Callable[[Tensors], None]
+    ) -> Iterator[T]:
+        """The items of a long pass that no earlier attempt got through. The pass's sums are recorded now and then.
+
+        Each item must have been added to the `state` before the next is asked for.
+        """
+        saved = dict(self.recall(name) or ())
+        done = int(saved.pop("done", 0))
+        if done:
+            restore(saved)
+        began = saved_at = time.monotonic()
+
+        def save() -> None:
+            self.record(name, lambda: state() | {"done": torch.tensor(done)})
+
+        for item in islice(items, done, None):
+            yield item
+            done += 1
+            if self.folder and self.processes.any(time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES):
+                save()
+                saved_at = time.monotonic()
+        if self.folder and self.processes.any(time.monotonic() - began >= SECONDS_BETWEEN_SAVES / 10):
+            save()  # or several passes in a row could lose more than one interval
+
+    def forget(self, name: str) -> None:
+        if self.folder is not None and self.processes.index == 0:
+            (self.folder / f"{name}.pt").unlink(missing_ok=True)
+
     @contextmanager
     def checkpoints(self, name: str, state: Callable[[], Tensors]) -> Iterator[Callable[[], None]]:
         """For a loop, which calls what this gives after each step. It records now and then, and before a stop."""
@@ -119,3 +156,13 @@ class Journal:
             yield after_step
         if self.processes.any(stop.is_made):
             raise KeyboardInterrupt
+
+
+def as_tensors(value: Any) -> Tensors:
+    """For a journal to keep a small nest of plain values and tensors."""
+    torch.save(value, buffer := io.BytesIO())
+    return {"bytes": torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)}
+
+
+def from_tensors(tensors: Tensors) -> Any:
+    return torch.load(io.BytesIO(tensors["bytes"].numpy().tobytes()), "cpu", weights_only=True)

@@ -118,7 +118,7 @@ class PruningSession:
     def _prune(self, sparsity: float) -> None:
         workspace, settings = self.workspace, self.settings
         batches, compute = self._calibration()
-        journal = workspace.journal if settings.runs_blocks else Journal()  # the others are soon done again
+        journal = workspace.journal if settings.calibrates else Journal()  # the others are soon done again
         rounds = settings.method.sparsity_stages(self.applied or 0.0, sparsity)
         changed = False
         for aim in progress_bar("Pruning", "round", rounds, shown=workspace.show_progress and len(rounds) > 1):

@@ -1,6 +1,6 @@
 """One step of masking from start to end: allocate, calibrate, solve, reconstruct."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from prunelab.core.progress import progress_bar, timing
 from prunelab.models.batches import split_by_tokens
 from prunelab.models.modes import differentiating
 from prunelab.models.targets import Target
-from prunelab.pruning.allocations.base import Survey, unit_counts
+from prunelab.pruning.allocations.base import Measure, Survey, unit_counts
 from prunelab.pruning.allocations.by_shape import Uniform
 from prunelab.pruning.calibration.batches import GRADIENT_STEP_TOKENS
 from prunelab.pruning.calibration.block import Block, BlockGradientSum, measure_block_gradients
@@ -55,6 +55,7 @@ class PruningStep:
         self.pattern, self.grid = cast(Pattern, self.settings.pattern), self.settings.grid
         self.bar = partial(progress_bar, shown=self.show_progress)
         self.parts = {target: self._parts(target) for target in self.targets}
+        self._surveys = 0
         self._totals = dict(zip(map(id, self.settings.needs.from_training), self.training_sums, strict=True))
 
     def run(self, sparsity: float) -> bool:
@@ -77,6 +78,7 @@ class PruningStep:
             self.pattern,
             settings.sparsity,
             self._survey_statistics,
+            self._survey_measure,
             lambda: self._importance,
             self.store.spiller(),
         )
@@ -243,7 +245,8 @@ class PruningStep:
         processes = self.compute.processes
         for kind in (kind for kind in needs.from_calibration if id(kind) not in self._totals):
             calibration = Calibration(self.store.network, self.batches, self.workspace.loss)
-            self._totals[id(kind)] = measure_gradients(kind, self.store, self.targets, calibration, processes)
+            journal = self.journal.part(f"{type(kind).__name__}-{len(self._totals)}")
+            self._totals[id(kind)] = measure_gradients(kind, self.store, self.targets, calibration, processes, journal)
 
     def _measure_block_gradients(self, segment: Segment, needs: Needs) -> None:
         for kind in needs.from_blocks:
@@ -260,7 +263,24 @@ class PruningStep:
             own.append((kind, target.as_matrix(total).to(target.weight.device, copy=True)))
         return inputs.with_sums(own)
 
-    def _survey_statistics(self, asked: Need | Sequence[Need]) -> Iterator[tuple[Target, InputStatistics]]:
+    def _survey_measure(self, asked: Need | Sequence[Need], measure: Measure) -> dict[Target, torch.Tensor]:
+        found: Tensors = {}
+        spill = self.store.spiller()
+
+        def keep(measured: Tensors) -> None:
+            found.update({path: spill(tensor.to("cpu", copy=True)) for path, tensor in measured.items()})
+
+        self._surveys += 1
+        remaining = partial(self.journal.remaining, f"survey-{self._surveys}", state=found.copy, restore=keep)
+        for target, inputs in self._survey_statistics(asked, remaining):
+            measured = measure(target, inputs)
+            if measured is not None:
+                keep({target.path: measured})
+        return {target: found[target.path] for target in self.targets if target.path in found}
+
+    def _survey_statistics(
+        self, asked: Need | Sequence[Need], remaining: Callable[[Iterable[Segment]], Iterator[Segment]] = iter
+    ) -> Iterator[tuple[Target, InputStatistics]]:
         needs = Needs(asked)
         if (needs.runs_blocks or needs.from_calibration) and not self.batches:
             raise ValueError(f"{type(self.settings.allocation).__name__} reads statistics: set `calibrates = True`.")
@@ -271,7 +291,9 @@ class PruningStep:
             )
         self._measure_gradients(needs)
         with self._walk(follow_dense=False) as segments:
-            layers = self._watched(segments, needs) if needs.runs_blocks else self._no_statistics(self.targets)
+            layers = (
+                self._watched(remaining(segments), needs) if needs.runs_blocks else self._no_statistics(self.targets)
+            )
             for target, inputs in self.bar("Allocating", "layer", items=layers, total=len(self.targets)):
                 yield target, self._with_gradients(target, inputs, needs)
 

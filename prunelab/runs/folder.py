@@ -43,6 +43,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.pruned = self.checkpoints / "pruned.pt"
         self.journal = self.checkpoints / "blocks"
+        self.scoring = self.checkpoints / "scoring"
         self._lock = FileLock(path / ".lock", blocking=False)
         self._started = self.result_file.exists()
         self.result = RunResult.read(self.result_file) if self._started else RunResult()

@@ -106,7 +106,7 @@ class Cutting(Stage):
         batches, compute = working_batches(
             self.calibration(context),
             context.scopes[context.usual],
-            replace(context.compute(settings.precision), processes=ALONE),  # until the units have been ranked
+            replace(context.compute(settings.precision), processes=ALONE),  # each part of the work takes its share
             takes_gradients=bool(settings.reconstruction or settings.needs.from_calibration),
             by_sample=settings.needs.by_sample,
         )

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +131,8 @@ class Trials:
         self._study, self._id = study, self._storage.get_study_id_from_name(name)
         if define:
             self._admit(definition, define, direction)
+        self._places: dict[int, int] = {}  # of each trial's number, in order
+        self._settled, self._target_is_met = 0, False
         self._sweep = replace(sweep, earlier=renamed_classes(study.user_attrs.get("earlier_grids", [])))
 
     def _admit(self, definition: dict[str, Any], define: Callable[[Sweep], dict[str, Any]], direction: str) -> None:
@@ -181,7 +184,8 @@ class Trials:
         """How many trials are still to be finished, those that are running included."""
         known = self.all
         unfinished = sum(not trial.state.is_finished() for trial in known)
-        return unfinished + (0 if self._is_met() else max(0, self._sweep.trials - len(known)))
+        self._unsettled()
+        return unfinished + (0 if self._target_is_met else max(0, self._sweep.trials - len(known)))
 
     def release(self, live_jobs: Collection[str]) -> None:
         """Let any job take the open trials, except those of these jobs. A live worker's lock still guards its own."""
@@ -197,16 +201,18 @@ class Trials:
     def claim(self) -> Claim | None:
         """An abandoned trial, a retry, or else a new one. None when there is no more to do."""
         with FileLock(self._locks / "study"):
-            running = self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
+            unsettled = self._unsettled()
+            running = [trial for trial in unsettled if trial.state is TrialState.RUNNING]
             for earlier in sorted(running, key=lambda trial: trial.user_attrs.get("owner", [""])[0] != self._owner):
                 claim = self._adopt(earlier)
                 if claim:
                     return claim
-            waiting = self._study.get_trials(deepcopy=False, states=[TrialState.WAITING])
-            if not waiting and (self._is_met() or len(self.all) >= self._sweep.trials):
+            is_waiting = any(trial.state is TrialState.WAITING for trial in unsettled)
+            if not is_waiting and (self._target_is_met or len(self._places) >= self._sweep.trials):
                 return None
             trial = self._study.ask()
-            if self._numbers().index(number_of(trial)) >= self._sweep.trials:
+            self._unsettled()
+            if self._places[number_of(trial)] >= self._sweep.trials:
                 trial.set_user_attr("surplus", True)
                 self._study.tell(trial, state=TrialState.FAIL)
                 return None
@@ -219,14 +225,20 @@ class Trials:
         state = TrialState.FAIL if error else TrialState.PRUNED if objective is None else TrialState.COMPLETE
         self._study.tell(claim.trial.number, objective, state, skip_if_finished=True)
 
-    def _is_met(self) -> bool:
-        if "target" not in self._sweep.content.get("metric", {}):
-            return False
-        return any(each.state is TrialState.COMPLETE and self._sweep.is_met_by(each.value or 0) for each in self.all)
-
-    def _numbers(self) -> list[int]:
-        """Of all trials, in order."""
-        return list(map(number_of, self.all))
+    def _unsettled(self) -> list[FrozenTrial]:
+        """The stored trials from the first unfinished one on. Only those are read again, so a claim's cost is flat."""
+        recent = self._study.get_trials(deepcopy=False)[self._settled :]
+        if any("surplus" in trial.user_attrs or "retries" in trial.user_attrs for trial in recent):
+            self._places, self._target_is_met, counted = {}, False, self.all  # these take or free others' places
+        else:
+            counted = recent
+        has_target = "target" in self._sweep.content.get("metric", {})
+        for trial in counted:
+            self._places.setdefault(number_of(trial), len(self._places))
+            if has_target and trial.state is TrialState.COMPLETE and self._sweep.is_met_by(trial.value or 0):
+                self._target_is_met = True
+        self._settled += sum(1 for _ in takewhile(lambda trial: trial.state.is_finished(), recent))
+        return recent
 
     def _trial_id(self, stored_number: int) -> int:
         return self._storage.get_trial_id_from_study_id_trial_number(self._id, stored_number)
@@ -249,7 +261,7 @@ class Trials:
         if self._storage.get_trial(trial_id).state.is_finished():  # by that worker, a moment ago
             lock.release()
             return None
-        place = self._numbers().index(number)
+        place = self._places[number]
         first, factor = sweep.halving or (1, 2)
         pruner = optuna.pruners.SuccessiveHalvingPruner(first, factor) if sweep.halving else optuna.pruners.NopPruner()
         study = optuna.load_study(

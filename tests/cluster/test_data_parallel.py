@@ -122,3 +122,19 @@ def test_one_layer_solved_together_is_the_layer_solved_alone(tmp_path):
             together = torch.load(tmp_path / f"{rank}.pt")[name]
             assert torch.equal(together[1], mask)
             torch.testing.assert_close(together[0], weight, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_three_processes_rank_and_search_as_one_does(start, fit, config, save_lm):
+    stages = [
+        {"class_path": "Shrink", "init_args": {"parameters": 0.95, "method": "Taylor", "units": ["neurons"]}},
+        {"class_path": "Shrink", "init_args": {"parameters": 0.85, "method": "SLEB"}},
+        {"class_path": "Shrink", "init_args": {"parameters": 0.5}},
+    ]
+    flags = [f"--stages={json.dumps(stages)}", "--pruning.calibration_precision=fp32"]
+    flags += [f"--model.network={save_lm(tiny_lm('llama', num_hidden_layers=5))}", "--trainer.max_steps=0"]
+    three = finished(start("fit", f"--config={config}", *flags, "--trainer.devices=3", "--output_dir=out"))
+    one = fit(*flags, name="one")
+    for ours, theirs in zip(three.result["stages"], one.result["stages"], strict=True):
+        assert ours["parameters"] == theirs["parameters"]
+        assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-3)

@@ -1,11 +1,14 @@
 """Runs and sweeps under a real Slurm, with real signals."""
 
+import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import yaml
 
+from prunelab.study import queue
 from tests.cluster.conftest import WATCHED, finished, hurry, send, slurm_says, until
 from tests.support import Outcome, same_weights
 
@@ -127,3 +130,33 @@ def test_tasks_are_one_runs_processes_or_runs_of_their_own(start, config):
     Path("solved.txt").unlink()
     finished(start(*arguments, "--output_dir=same", before=srun))
     assert len(solved()) == LAYERS
+
+
+def test_an_adaptive_sweep_in_several_arrays_draws_what_a_local_one_does(command, config, monkeypatch, repository):
+    """Slurm fails to answer once on the way."""
+    sweep = {"method": "bayes", "metric": {"name": "validation/loss"}, "run_cap": 6}
+    sweep["parameters"] = {"pruning.sparsity": {"min": 0.1, "max": 0.9}}
+    sweep["command"] = ["prunelab", "fit", "--config=run.yaml", "--trainer.max_steps=0", "${args}"]
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep))
+    Path("bin").mkdir()
+    busy = '[ -e jobs/trial-001 ] && mkdir was-busy 2>/dev/null && echo "Socket timed out." >&2 && exit 1'
+    Path("bin/squeue").write_text(f'#!/bin/sh\n{busy}\nexec {shutil.which("squeue")} "$@"\n')
+    Path("bin/squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(repository))
+    monkeypatch.setattr(queue, "_LARGEST_ARRAY", 4)
+    jobs = command("sweep", "sweep.yaml", "--output_dir=jobs", "--slurm.partition=main")
+    assert jobs.status == 0, jobs.err
+    for words in ("an array of 4", "an array of 2", "Socket timed out. Still waiting", "6 done, 0 failed"):
+        assert words in jobs.err
+    assert command("sweep", "sweep.yaml", "--output_dir=here").status == 0
+    for trial in range(6):  # the sixth is the first that goes by earlier results
+        ours, local = (Outcome(0, "", "", Path(folder, f"trial-{trial:03}")).result for folder in ("jobs", "here"))
+        assert ours["metrics"] == local["metrics"]
+
+
+def test_a_submitted_run_has_a_process_for_each_device(start, config):
+    arguments = ["fit", f"--config={config}", *WATCHED, "--trainer.devices=2"]
+    run = finished(start(*arguments, "--output_dir=out", "--slurm.partition=main"))
+    assert sorted(set(solved())) == ["0", "1"]
+    assert same_weights(run.weights, finished(start(*arguments, "--output_dir=here"), name="here").weights)

@@ -8,9 +8,12 @@ from transformers import AutoModelForCausalLM
 
 from prunelab.compat.lm_eval import bars_replaced
 from prunelab.core.progress import PlainBar
+from prunelab.evaluation import zero_shot
 from prunelab.evaluation.zero_shot import Suite
 from prunelab.models.store import WeightStore
+from prunelab.pruning import journal
 from prunelab.runs.result import RunResult
+from tests.processes import launched, outcome_of
 from tests.support import WORDS, same_weights, sentences, snapshot, tiny_t5
 
 ROWS = [
@@ -98,3 +101,32 @@ def test_a_suite_leaves_an_untied_head_alone_in_any_process(tokenizer, monkeypat
         each == row["label"] for each, row in zip(chosen, ROWS, strict=True)
     ).item() / len(ROWS)
     assert suite.protocol["choose"]["shots"] == 0
+
+
+@pytest.mark.slow
+def test_three_processes_share_the_requests(config, repository, model_folder, tokenizer):
+    arguments = ["fit", f"--config={config}", *FLAGS, "--trainer.max_steps=0", "--trainer.devices=3"]
+    run = outcome_of(launched(repository, [*arguments, "--output_dir=out"]), name="out", timeout=240)
+    for name, folder in (("dense", model_folder), ("final", run.folder / "model")):
+        assert run.result["metrics"][name]["tasks"]["choose"]["acc"] == pytest.approx(accuracy(folder, tokenizer))
+
+
+@pytest.mark.slow
+def test_a_stopped_suite_answers_no_request_twice(fit, monkeypatch, model_folder, tokenizer):
+    from lm_eval.models.huggingface import HFLM
+
+    asked, answer = [], HFLM.loglikelihood
+
+    def stopped_once(model, requests):
+        asked.append(len(requests))
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return answer(model, requests)
+
+    monkeypatch.setattr(HFLM, "loglikelihood", stopped_once)
+    monkeypatch.setattr(zero_shot, "_REQUESTS_AT_ONCE", 16)
+    monkeypatch.setattr(journal, "SECONDS_BETWEEN_SAVES", 0)
+    fit(*FLAGS, "--trainer.max_steps=0", expect=1)
+    found = fit(*FLAGS, "--trainer.max_steps=0").result["metrics"]["dense"]["tasks"]["choose"]["acc"]
+    assert sum(asked) == 2 * 2 * len(ROWS) + 16  # two models, two choices, and the requests in hand
+    assert found == pytest.approx(accuracy(model_folder, tokenizer))

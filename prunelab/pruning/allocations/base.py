@@ -17,6 +17,8 @@ from prunelab.pruning.masks import Masks
 from prunelab.pruning.methods.base import Method
 from prunelab.pruning.patterns.shapes import Pattern
 
+Measure = Callable[[Target, InputStatistics], Tensor | None]
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -25,6 +27,7 @@ class Survey:
     Attributes:
         final_sparsity: Where a schedule will end; the step's own sparsity without one.
         statistics: Runs a calibration pass, yielding each target with the statistics of its inputs.
+        measure: The same pass, which keeps what a function gives for each target. A run that is stopped resumes it.
         importance: Measures how much the predictions depend on each target's outputs.
         spill: Puts a tensor on disk if the weights are there. For whatever is kept of every weight.
     """
@@ -36,6 +39,7 @@ class Survey:
     pattern: Pattern
     final_sparsity: float
     statistics: Callable[[Need | Sequence[Need]], Iterator[tuple[Target, InputStatistics]]]
+    measure: Callable[[Need | Sequence[Need], Measure], dict[Target, Tensor]]
     importance: Callable[[], Importance]
     spill: Callable[[Tensor], Tensor] = Tensor.cpu
 
@@ -75,7 +79,7 @@ class Allocation(ABC):
     """Shares an overall sparsity out among the layers.
 
     Attributes:
-        calibrates: Whether it reads `survey.statistics`.
+        calibrates: Whether it calls `survey.statistics` or `survey.measure`.
         ranks_scores: Whether it needs a method that has scores.
         measures_importance: Whether it reads `survey.importance`.
         is_optional: Whether a pattern that fixes every layer's share may ignore it, in place of refusing it.

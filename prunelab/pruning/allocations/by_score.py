@@ -28,13 +28,12 @@ class Global(Allocation):
     def allocate(self, survey: Survey, sparsity: float) -> Mapping[Target, float]:
         method = survey.method
         assert isinstance(method, ScoredMethod)  # the pruner refuses any other
-        scores = {
-            target: survey.spill(
-                torch.from_numpy(_sorted_unit_scores(survey, target, method.checked_score(target.matrix(), inputs)))
-            ).numpy()
-            for target, inputs in survey.statistics(method.needs)
-        }
-        ordered = [scores[target] for target in survey.targets]
+
+        def sorted_scores(target: Target, inputs: InputStatistics) -> Tensor:
+            return torch.from_numpy(_sorted_unit_scores(survey, target, method.checked_score(target.matrix(), inputs)))
+
+        scores = survey.measure(method.needs, sorted_scores)
+        ordered = [scores[target].numpy() for target in survey.targets]
 
         def share_below(level: float) -> np.ndarray:
             threshold = _float32_at(level)
@@ -62,7 +61,7 @@ class OWL(Allocation):
         check_fraction("pruning.allocation.limit", self.limit)
 
     def allocate(self, survey: Survey, sparsity: float) -> Mapping[Target, float]:
-        norms = {target: inputs.norm.cpu() for target, inputs in survey.statistics(Statistic.INPUT_NORM)}
+        norms = survey.measure(Statistic.INPUT_NORM, lambda target, inputs: inputs.norm)
         shares: dict[Target, float] = {}
         for members in survey.by_block():
             scores = torch.cat([(target.matrix().cpu().abs() * norms[target]).flatten() for target in members])
@@ -97,13 +96,16 @@ class Sensitivity(Allocation):
     def allocate(self, survey: Survey, sparsity: float) -> Mapping[Target, float]:
         importance = survey.importance()
         quantiles = np.linspace(0, 1, _CURVE_POINTS)
-        curves = {}
-        for target, inputs in survey.statistics(Statistic.INPUT_GRAM):
-            if target in importance.outputs:
-                weight = target.matrix()
-                costs = weight.square() * _unexplained(inputs) * importance.energy(target).to(weight.device)[:, None]
-                ordered = _sorted_unit_scores(survey, target, costs / inputs.count)
-                curves[target] = ordered[(quantiles * (len(ordered) - 1)).astype(int)].clip(min=0).astype(float)
+
+        def cost_curve(target: Target, inputs: InputStatistics) -> Tensor | None:
+            if target not in importance.outputs:
+                return None
+            weight = target.matrix()
+            costs = weight.square() * _unexplained(inputs) * importance.energy(target).to(weight.device)[:, None]
+            ordered = _sorted_unit_scores(survey, target, costs / inputs.count)
+            return torch.from_numpy(ordered[(quantiles * (len(ordered) - 1)).astype(int)].clip(min=0).astype(float))
+
+        curves = {target: curve.numpy() for target, curve in survey.measure(Statistic.INPUT_GRAM, cost_curve).items()}
 
         def shares(level: float) -> np.ndarray:
             threshold = _float32_at(level)

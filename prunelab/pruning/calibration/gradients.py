@@ -18,6 +18,7 @@ from prunelab.models.batches import call, leading, pieces, prediction
 from prunelab.models.modes import differentiating
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
+from prunelab.pruning.journal import Journal
 
 Totals = dict[str, Tensor]  # by each target's path, shaped like its weight
 
@@ -90,11 +91,16 @@ def add_term(totals: Totals, kind: GradientSum, target: Target, weight: Tensor, 
 
 
 def measure_gradients(
-    kind: GradientSum, store: WeightStore, targets: list[Target], calibration: Calibration, processes: Processes = ALONE
+    kind: GradientSum,
+    store: WeightStore,
+    targets: list[Target],
+    calibration: Calibration,
+    processes: Processes = ALONE,
+    journal: Journal | None = None,
 ) -> Totals:
     """In the weights' own precision, unless that overflows."""
     for place, dtype in ((store, None), (replace(store, device=torch.device("cpu")), torch.float64)):
-        totals = _measure(kind, place, targets, calibration, dtype)
+        totals = _measure(kind, place, targets, calibration, dtype, (journal or Journal()).own())
         if all(total.isfinite().all() for total in totals.values()):
             return processes.sum_each(totals)
         note("The gradients overflowed, so they were taken again in float64 on the CPU")
@@ -102,13 +108,25 @@ def measure_gradients(
 
 
 def _measure(
-    kind: GradientSum, store: WeightStore, targets: list[Target], calibration: Calibration, dtype: torch.dtype | None
+    kind: GradientSum,
+    store: WeightStore,
+    targets: list[Target],
+    calibration: Calibration,
+    dtype: torch.dtype | None,
+    journal: Journal,
 ) -> Totals:
     def placed(tensor: Tensor) -> Tensor:
         return tensor.to(store.device, dtype if tensor.is_floating_point() else None)
 
+    def restore(saved: Totals) -> None:
+        spill = store.spiller()
+        totals.update({path: spill(total.clone()) for path, total in saved.items()})
+
     totals: Totals = {}
-    calibration = replace(calibration, batches=[tree_map_only(Tensor, placed, batch) for batch in calibration.batches])
+    batches: Iterable[Any] = [tree_map_only(Tensor, placed, batch) for batch in calibration.batches]
+    if kind.adds_over_samples:
+        batches = journal.remaining("gradients" if dtype is None else "wide-gradients", batches, totals.copy, restore)
+    calibration = replace(calibration, batches=batches)
     weights = [weight for target in targets for weight in target.parameters()]
     with differentiating(store.network, weights), store.whole(dtype=dtype), ExitStack() as cleanup:
         cleanup.callback(getattr(losses := kind.losses(calibration), "close", lambda: None))

@@ -25,6 +25,7 @@ from prunelab.pruning.journal import Journal
 OUTPUT_FLOOR = 0.3  # added to each output's importance, as a share of the mean: a rare feature may not have fired
 _CORRELATION_TRUST = 0.9
 _EVENING_FLOOR = 0.1
+_SO_FAR = "importance-so-far"
 
 
 @dataclass
@@ -71,57 +72,63 @@ def measure_importance(
     store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute, journal: Journal | None = None
 ) -> Importance:
     """One forward and one backward pass over the batches of all processes, unless the journal has the result."""
-    layers = {target.path: target for target in targets}
-    blocks = {str(index): block for index, block in enumerate(find_blocks(store.network))}
+    journal = journal or Journal()
 
     def measure() -> Tensors:
-        found = _measure_where_it_fits(store, targets, batches, compute)
-        by_block = {key: found.blocks[block] for key, block in blocks.items() if block in found.blocks}
-        by_layer = {target.path: moments for target, moments in found.outputs.items()}
-        return compute.processes.sum_each(by_layer | by_block)
+        return compute.processes.sum_each(_measure_where_it_fits(store, targets, batches, compute, journal.own()))
 
-    named = (journal or Journal()).once("importance", measure, store.spiller() if store.on_disk else Tensor.clone)
+    named = journal.once("importance", measure, store.spiller() if store.on_disk else Tensor.clone)
+    journal.own().forget(_SO_FAR)
     return Importance(
-        {target: named[key] for key, target in layers.items() if key in named},
-        {block: named[key] for key, block in blocks.items() if key in named},
+        {target: named[target.path] for target in targets if target.path in named},
+        {block: named[key] for block, key in _block_keys(store.network).items() if key in named},
     )
 
 
+def _block_keys(network: nn.Module) -> dict[nn.Module, str]:
+    return {block: str(index) for index, block in enumerate(find_blocks(network))}
+
+
 def _measure_where_it_fits(
-    store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute
-) -> Importance:
+    store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute, journal: Journal
+) -> Tensors:
     if any(weight.dtype == torch.float16 for weight in store.network.parameters()):
         compute = replace(compute, bf16=False)  # autocast can't mix the two
     try:
-        return _measure(store, targets, batches, compute)
+        return _measure(store, targets, batches, compute, journal)
     except RuntimeError as error:
         if compute.device.type == "cpu" or store.by_blocks or not is_out_of_memory(error):
             raise
     note("The model didn't fit on the device while measuring importance, so its blocks were loaded one at a time")
-    return _measure(replace(store, offload="cpu"), targets, batches, compute)
+    return _measure(replace(store, offload="cpu"), targets, batches, compute, journal)
 
 
-def _measure(store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute) -> Importance:
-    importance, home, spill = Importance(), "cpu" if store.by_blocks else compute.device, store.spiller()
-    blocks = find_blocks(network := store.network)
+def _measure(
+    store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute, journal: Journal
+) -> Tensors:
+    """By each target's path, and each block's number."""
+    sums: Tensors = {}
+    network, home, spill = store.network, "cpu" if store.by_blocks else compute.device, store.spiller()
+    blocks, generator = _block_keys(network), torch.Generator().manual_seed(compute.processes.index)
     # No weight needs a gradient, but every layer's output does.
     anchor = torch.zeros((), device=compute.device, requires_grad=True)
     real: list[Tensor] = []
 
-    def add(sums: dict[Any, Tensor], key: Any, moments: Tensor) -> None:
+    def add(key: str, moments: Tensor) -> None:
         sums[key] = sums[key].add_(moments.to(home)) if key in sums else spill(moments.to(home))
 
+    def restore(saved: Tensors) -> None:
+        generator.set_state(saved.pop("generator").clone())
+        for key, moments in saved.items():
+            add(key, moments.clone())
+
     def add_layer(target: Target, gradient: Tensor) -> None:
-        whole = keeps_correlations(target.shape)
-        add(
-            importance.outputs,
-            target,
-            _moments(without_padding(target.output_rows(gradient), real), whole, compute.bf16),
-        )
+        rows = without_padding(target.output_rows(gradient), real)
+        add(target.path, _moments(rows, keeps_correlations(target.shape), compute.bf16))
 
     def add_block(block: nn.Module, gradient: Tensor) -> None:
         if gradient.ndim <= 3:  # a feature map has no one feature axis to weigh
-            add(importance.blocks, block, _moments(without_padding(gradient.flatten(0, -2), real), True, compute.bf16))
+            add(blocks[block], _moments(without_padding(gradient.flatten(0, -2), real), True, compute.bf16))
 
     def watch_layer(target: Target, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         output = output if output.requires_grad else output + anchor
@@ -133,7 +140,6 @@ def _measure(store: WeightStore, targets: list[Target], batches: Iterable[Any], 
         if hidden.requires_grad:
             hidden.register_hook(partial(add_block, block))
 
-    generator = torch.Generator().manual_seed(compute.processes.index)
     has_room = store.device.type == "cpu" == device_of(network).type and not store.by_blocks
     with (
         store.whole(recomputed_in=None if has_room else compute.forward),
@@ -145,17 +151,14 @@ def _measure(store: WeightStore, targets: list[Target], batches: Iterable[Any], 
                 hooks.enter_context(target.module.register_forward_hook(partial(watch_layer, target)))
         for block in blocks:
             hooks.enter_context(block.register_forward_hook(watch_block))
-        for batch in batches:
+        for batch in journal.remaining(_SO_FAR, batches, lambda: sums | {"generator": generator.get_state()}, restore):
             real = real_tokens(batch)
             with compute.forward():
                 output = call(network, moved(batch, compute.device))
             predicted = without_padding(torch.atleast_2d(prediction(output)).flatten(0, -2), real)
             if predicted.requires_grad:
                 predicted.backward(_sampled_gradient(predicted.detach(), gives_logits(output), generator))
-    return Importance(
-        {target: moments.cpu() for target, moments in importance.outputs.items()},
-        {block: moments.cpu() for block, moments in importance.blocks.items()},
-    )
+    return {key: moments.cpu() for key, moments in sums.items()}
 
 
 def _sampled_gradient(predicted: Tensor, logits: bool, generator: torch.Generator) -> Tensor:

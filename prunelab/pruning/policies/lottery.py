@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError, check_at_least, check_choice, check_fraction, check_positive, plain_fields
 from prunelab.models.scope import Selection, find_scope, output_heads
 from prunelab.models.targets import Target
-from prunelab.pruning.allocations.base import Allocation, Survey
+from prunelab.pruning.allocations.base import Allocation, Measure, Survey
 from prunelab.pruning.calibration.statistics import InputStatistics, Need
 from prunelab.pruning.patterns.shapes import Group, Pattern, Tiles, Units
 from prunelab.pruning.policies.base import MaskPolicy
@@ -182,8 +182,11 @@ class _OutputApart(Allocation):
         def statistics(needs: Need | Sequence[Need]) -> Iterator[tuple[Target, InputStatistics]]:
             return (pair for pair in survey.statistics(needs) if pair[0] in targets)
 
+        def measure(needs: Need | Sequence[Need], of: Measure) -> dict[Target, Tensor]:
+            return survey.measure(needs, lambda target, inputs: of(target, inputs) if target in targets else None)
+
         final = self.shares[survey.final_sparsity][0]
-        narrowed = replace(survey, targets=targets, statistics=statistics, final_sparsity=final)
+        narrowed = replace(survey, targets=targets, statistics=statistics, measure=measure, final_sparsity=final)
         return dict.fromkeys(survey.targets, output) | dict(self.inner.allocate(narrowed, inner))
 
 

@@ -99,7 +99,8 @@ class Layers(RankedAhead):
         for index, batch in enumerate(segment.batches):
             entering, leaving = (as_rows(x, real_tokens(batch)) for x in (segment.entering(index), segment.run(index)))
             cosines.append(functional.cosine_similarity(entering, leaving.float()))
-        self.scores[self.place][self.blocks.index(segment.module)] = 1 - float(torch.cat(cosines).mean())
+        every = torch.cat(segment.compute.processes.gather(torch.cat(cosines).cpu()))
+        self.scores[self.place][self.blocks.index(segment.module)] = 1 - float(every.mean())
 
     def cut(self, kept: Kept) -> None:
         del cast(nn.ModuleList, self.stack)[:]

@@ -68,6 +68,7 @@ class Experts(RankedAhead):
 
     def observe(self, segment: IsolatedBlock) -> None:
         """The mean, over the tokens that an expert gets, of its gate times the norm of its output."""
+        processes = segment.compute.processes
         for holder in (module for module in segment.module.modules() if module in self._holders):
             sums, tokens = torch.zeros(self.size), torch.zeros(self.size)
             for index, batch in enumerate(segment.batches):
@@ -75,7 +76,7 @@ class Experts(RankedAhead):
                     experts, norms = (without_padding(each, real_tokens(batch)).cpu() for each in (experts, norms))
                     sums.index_add_(0, experts, norms)
                     tokens += experts.bincount(minlength=self.size)
-            self.scores[self._holders[holder]] = sums / tokens.clamp(min=1)
+            self.scores[self._holders[holder]] = processes.sum(sums) / processes.sum(tokens).clamp(min=1)
 
     def silenced(self, kept: Kept) -> AbstractContextManager[None]:
         """The routers never choose the others."""

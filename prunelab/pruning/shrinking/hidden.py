@@ -70,9 +70,11 @@ class Hidden(RankedAhead):
 
     def observe(self, segment: IsolatedBlock) -> None:
         """Each channel's share of the stream's energy, which is what the next norm passes on."""
+        energy = torch.zeros(self.size)
         for index, batch in enumerate(segment.batches):
             rows = as_rows(segment.run(index), real_tokens(batch)).float()
-            self.scores[PLACE] += functional.normalize(rows).square().sum(0).cpu()
+            energy += functional.normalize(rows).square().sum(0).cpu()
+        self.scores[PLACE] += segment.compute.processes.sum(energy)
 
     def going(self, kept: Kept) -> Tensor:
         return torch.tensor(sorted(set(range(self.size)) - set(kept[PLACE])), dtype=torch.long)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -41,8 +41,12 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
     owners: dict[Tensor, Target] = {layer.weight: layer for layer in model.layers(model.names)}
     groups = {reader: (unit, unit.matrices(reader)) for unit in units for reader in unit.readers}
     layers = model.layers(owners[weight].module for _, matrices in groups.values() for weight in matrices)
+    context = context.shared(layers) if needs.can_share else context
     calibration = Calibration(context.store.network, context.batches, context.loss)
-    totals = [(kind, measure_gradients(kind, context.store, layers, calibration)) for kind in needs.from_calibration]
+    totals = []
+    for number, kind in enumerate(needs.from_calibration):
+        journal, processes = context.journal.part(f"gradients-{number}"), context.compute_for(layers).processes
+        totals.append((kind, measure_gradients(kind, context.store, layers, calibration, processes, journal)))
     ranked: dict[Target, Ranked] = {}
 
     def rank(seen: dict[Tensor, InputStatistics]) -> None:
@@ -95,11 +99,15 @@ class _Stack(Stack):
         self, removed: Sequence[int], candidates: Sequence[int], samples: int | None = None
     ) -> dict[int, float]:
         def measure() -> dict[str, Tensor]:
-            context, batches = self._context, list(first_samples(self._context.batches, samples))
+            context = replace(self._context, batches=list(first_samples(self._context.batches, samples)))
+            context = context.shared(self._layers.model.landmarks())
             with context.store.whole():
-                tracked = progress_bar("Trying without each block", "batch", batches, shown=context.show_progress)
+                tracked = progress_bar(
+                    "Trying without each block", "batch", context.batches, shown=context.show_progress
+                )
                 losses = [self._losses(moved(batch, context.store.device), removed, candidates) for batch in tracked]
-            return {"losses": torch.tensor(losses, dtype=torch.float64).sum(0).nan_to_num(torch.inf)}
+            total = context.compute_for([]).processes.sum(torch.tensor(losses, dtype=torch.float64).sum(0))
+            return {"losses": total.nan_to_num(torch.inf)}
 
         name = f"without-{hash((tuple(removed), tuple(candidates), samples or 0)):x}"
         return dict(zip(candidates, self._context.journal.once(name, measure)["losses"].tolist(), strict=True))

@@ -98,17 +98,23 @@ class UnitSearch(TransformerShrinker):
             plans.savings[name] = max(0.01, (1 - self._latency(probe)) / (1 - plans.parameters(probe)))
         if len(names) > 1:
             self._record_dense()
+            probes = {}
             for name in names:
                 far = plans.alone(name, 1 - goal.share)
-                near = plans.alone(name, (1 - plans.parameters(far)) * plans.savings[name] / 2)
-                plans.learn_harm(name, [(sizes, self._harm(sizes)) for sizes in (near, far)])
+                probes[name] = plans.alone(name, (1 - plans.parameters(far)) * plans.savings[name] / 2), far
+            self._try_each([sizes for pair in probes.values() for sizes in pair])
+            for name, pair in probes.items():
+                plans.learn_harm(name, [(sizes, self._harm(sizes)) for sizes in pair])
         # The best kind alone is a finalist too, so that a mixture has to earn its place.
         singles = [trial for trial in self._trials if self._cost(trial["sizes"]) <= goal.share + SLACK["latency"]]
         best = min(singles, key=lambda trial: trial["harm"])["sizes"] if singles else plans.dense
         choices = [names, *([name] for name in names if best[name] < plans.dense[name])]
         finalists = list(filter(None, map(self._meeting_goal, choices))) or [plans.smallest()]
         close = [sizes for sizes in finalists if self._cost(sizes) >= goal.share * (1 - SLACK[goal.measure])]
-        chosen = min(close or finalists, key=self._harm) if len(names) > 1 else finalists[0]
+        chosen = finalists[0]
+        if len(names) > 1:
+            self._try_each(close or finalists)
+            chosen = min(close or finalists, key=self._harm)
         if not close:
             closest = self._cost(chosen) * goal.reached
             note(f"Only whole units can go, so the closest shrink.{goal.measure} was {closest:.3f}")
@@ -172,16 +178,25 @@ class UnitSearch(TransformerShrinker):
 
     def _harm(self, sizes: Sizes) -> float:
         """The KL divergence from the dense model, after a short refit."""
-        earlier = [trial for trial in self._trials if trial["sizes"] == sizes]
-        if earlier:
-            return earlier[0]["harm"]
-        journal, trial = self._context.journal, "-".join(f"{size}-{name}" for name, size in sizes.items())
-        harm = journal.processes.first(float(journal.once(trial, partial(self._try, sizes))["harm"]))
+        return next(trial["harm"] for trial in self._trials if trial["sizes"] == sizes)
+
+    def _try_each(self, candidates: Sequence[Sizes]) -> None:
+        """The processes take one each at a time."""
+        journal, tried = self._context.journal, [trial["sizes"] for trial in self._trials]
+        new = {
+            "-".join(f"{n}-{name}" for name, n in sizes.items()): sizes for sizes in candidates if sizes not in tried
+        }
+        for start in range(0, len(new), journal.processes.count):
+            names = list(new)[start : start + journal.processes.count]
+            found = journal.each_once({name: partial(self._try, new[name]) for name in names}, iter)
+            for name, measured in zip(names, found, strict=True):
+                self._enter(new[name], float(measured["harm"]))
+
+    def _enter(self, sizes: Sizes, harm: float) -> None:
         self._trials.append({"sizes": sizes, "cost": self._cost(sizes), "harm": harm})
         if self._context.show_progress:
             smaller = ", ".join(f"{size} {name}" for name, size in sizes.items() if size < self.plans.dense[name])
             say(f"Searching: with {smaller}, {self._cost(sizes):.1%} of the {self.goal.measure}, KL {harm:.3f}")
-        return harm
 
     def _try(self, sizes: Sizes) -> dict[str, Tensor]:
         twin = replace(self._context.store, network=twin_of(self.network))

@@ -41,7 +41,8 @@ def rank(units: Sequence[Unit], context: ShrinkingContext) -> None:
         for unit in ahead:
             unit.rank_by_weights()
     elif ahead and (context.method is None or len(units) > 1):  # a search tries each kind by these ranks
-        with context.walk(ahead[0].model.landmarks(), False) as segments:
+        landmarks = ahead[0].model.landmarks()
+        with context.shared(landmarks).walk(landmarks, False) as segments:
             for segment in segments:
                 for unit in ahead:
                     unit.observe(_isolated(segment, unit))
@@ -88,7 +89,8 @@ class Solver:
                         chosen = journal.change_once(index, segment, None, partial(self._refit, segment))
                         self.kept |= {name: units.tolist() for name, units in chosen.items()}
         elif self.widths and context.ranking in ("activations", "error"):
-            with context.walk(self.model.layers(self.widths), False) as segments:
+            readers = self.model.layers(self.widths)
+            with context.shared(readers).walk(readers, False) as segments:
                 for segment in segments:
                     self._slice(segment)
         for unit in (unit for unit in self.units if isinstance(unit, Width)):
