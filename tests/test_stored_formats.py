@@ -131,7 +131,7 @@ def test_a_killed_run_of_version_2_ends_where_that_version_did(name, folder, fla
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     run.folder, expected = Path(folder), json.loads(Path(f"{name}.json").read_text())
     for stage, figures in expected.items():
-        assert run.result["metrics"][stage] == pytest.approx(figures, rel=1e-3)
+        assert {key: run.result["metrics"][stage][key] for key in figures} == pytest.approx(figures, rel=1e-3)
     loss = float(re.search(r"Loss\D+([\d.]+)", command("test", folder).out)[1])
     assert loss == pytest.approx(expected["final"]["loss"], rel=1e-3)
 

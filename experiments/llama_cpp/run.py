@@ -15,8 +15,8 @@ from prunelab.models.store import WeightStore
 CHUNKS = 8
 
 
-def llama_cpp_perplexity(file: Path, text: Path) -> float:
-    options = {"-m": file, "-f": text, "-c": 512, "--chunks": CHUNKS, "-t": torch.get_num_threads()}
+def llama_cpp_perplexity(file: Path, text: Path, chunks: int = CHUNKS) -> float:
+    options = {"-m": file, "-f": text, "-c": 512, "--chunks": chunks, "-t": torch.get_num_threads()}
     command = ["llama-perplexity", *(str(part) for option in options.items() for part in option)]
     run = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
     return float((run.stdout + run.stderr).partition("PPL = ")[2].split()[0])

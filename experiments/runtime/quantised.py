@@ -10,7 +10,7 @@ import prunelab
 from experiments import wikitext
 from experiments.runner import print_header, print_row
 from experiments.runtime.run import llama_cpp
-from prunelab.cli.bench_generation import time_generation
+from prunelab.bench.speed import time_generation
 from prunelab.core.grids import GRIDS
 from prunelab.core.precision import FastProducts
 from prunelab.export.to_gguf import write_gguf

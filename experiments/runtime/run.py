@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 import prunelab
 from experiments.runner import print_header, print_row
 from experiments.wikitext import load_model
-from prunelab.cli.bench_generation import time_generation
+from prunelab.bench.speed import time_generation
 from prunelab.export.to_gguf import write_gguf
 from prunelab.models.pretrained import weight_files
 

@@ -16,7 +16,7 @@ from prunelab.export.header import sort_metadata
 from prunelab.runtime.packed_tensor import PackedTensor, pack
 
 PACKED_WEIGHTS = "packed.safetensors"  # not model.safetensors, which transformers would open with random weights
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _PARTS = ("values", "mask", "scales")
 
 
@@ -32,7 +32,7 @@ def save_packed(tensors: Mapping[str, Tensor], file: Path, on_disk: bool = False
         shapes[name] = list(tensor.shape)
         if packed.bits:
             dtype = str(packed.dtype).removeprefix("torch.")
-            grids[name] = {"bits": packed.bits, "dtype": dtype, "transposed": packed.transposed}
+            grids[name] = {"bits": packed.bits, "dtype": dtype, "transposed": packed.transposed, "table": packed.table}
     metadata = {"format_version": _FORMAT_VERSION, "shapes": shapes, "grids": grids}
     save_file(stored, file, {key: json.dumps(value) for key, value in metadata.items()})
     sort_metadata(file)

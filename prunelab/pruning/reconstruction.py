@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from prunelab.core.errors import check_at_least, check_positive
+from prunelab.core.notes import note
 from prunelab.models.batches import real_tokens
 from prunelab.models.divergence import as_rows, relative_error
 from prunelab.models.modes import differentiating
 from prunelab.models.sampling import reshuffled
 from prunelab.models.targets import zero_outside
+from prunelab.pruning.calibration.importance import Importance
 from prunelab.pruning.calibration.segments import Segment
 from prunelab.pruning.masks import Masks
 
@@ -39,9 +41,9 @@ class Reconstruction:
         check_positive("pruning.reconstruction.rate", self.rate)
 
 
-def reconstruct(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tensor | None) -> bool:
-    """False if that did harm, and was undone. `metric` weighs the errors of the block's outputs."""
-    processes = segment.compute.processes
+def reconstruct(segment: Segment, masks: Masks, settings: Reconstruction, importance: Importance) -> None:
+    """It is undone if it does harm. `importance` weighs the errors of the block's outputs."""
+    processes, metric = segment.compute.processes, importance.of_block(segment.block, segment.compute.device)
     checked = range(0, len(segment.batches), math.ceil(len(segment.batches) * processes.count / _BATCHES_CHECKED))
     before = {parameter: parameter.detach().clone() for parameter in segment.own_parameters()}
 
@@ -49,12 +51,13 @@ def reconstruct(segment: Segment, masks: Masks, settings: Reconstruction, metric
         return sum(processes.gather(sum(float(_error(segment, index, metric)) for index in checked)))
 
     error_before = error()
+    if not error_before:
+        return
     _fit(segment, masks, settings, metric)
-    if error() <= _TOLERATED_RISE * error_before:
-        return True
-    for parameter, value in before.items():
-        parameter.detach().copy_(value)
-    return False
+    if not error() <= _TOLERATED_RISE * error_before:
+        note("Reconstruction raised the block's error, so it was undone", *(each.name for each in segment.targets))
+        for parameter, value in before.items():
+            parameter.detach().copy_(value)
 
 
 def _fit(segment: Segment, masks: Masks, settings: Reconstruction, metric: Tensor | None) -> None:

@@ -36,7 +36,7 @@ class PruneArguments:
             calibration data, and otherwise Magnitude.
         sparsity: The share of the targeted weights to remove, from 0 to below 1. An N:M pattern implies it.
         pattern: unstructured, N:M (2:4 keeps 2 of every 4 inputs), block:HxW, row or column, which mask weights;
-            or neurons, heads, layers, hidden, experts or channels, which shrink the network.
+            or neurons, heads, layers, hidden, experts, vocabulary or channels, which shrink the network.
         allocation: How the overall sparsity is divided among the layers. By default, Uniform.
         include: Glob patterns over module names, or layer type names. By default, every linear and convolution layer
             but the output head.
@@ -49,7 +49,8 @@ class PruneArguments:
         reconstruction: Follow the method with a short gradient fit of each block to the dense one.
             true gives the defaults.
         refit: After removing units, fit the survivors to the dense model. By default, true.
-        quantize: Also round the survivors to int8 or int4, with a scale for each 32 inputs.
+        quantize: Also round the survivors to int8 or int4, with a scale for each 32 inputs. iq4_nl is a better grid of
+            four bits, for a model with no masks.
     """
 
     method: Method | None = None
@@ -75,6 +76,7 @@ class PruningOptions(PruneArguments):
     Args:
         rotate: First change the model's axes to ones in which pruning and rounding do less harm. auto skips a model
             that can't be rotated, and a run that neither masks nor quantises.
+        quantize_embeddings: With `quantize`, also round the embedding and the output head, to this format.
         learn: Then train masks and weights end to end, on the dense model's outputs. true gives the defaults.
     """
 
@@ -84,6 +86,7 @@ class PruningOptions(PruneArguments):
     dense_targets: bool = False
     weigh_outputs: bool = False
     rotate: bool | Literal["auto"] = False
+    quantize_embeddings: Quantization | None = None
     learn: Learning | bool | None = None
 
 
@@ -171,6 +174,8 @@ class Settings:
         method, allocation = type(self.method).__name__, type(self.allocation).__name__
         only_ranks = isinstance(self.method, ScoredMethod)
         self.method.check(cast(Pattern, self.pattern))
+        if self.grid and not self.grid.has_zero:
+            raise no_zero_in(str(self.quantize))
         if isinstance(self.pattern, NOfM) and not self.allocation.is_optional:
             raise InputError(
                 f"pruning.allocation is {allocation}, but pattern {self.pattern} fixes every layer's sparsity. "
@@ -200,6 +205,10 @@ class Settings:
                 f"leave them out, as in --pruning.exclude='[{misfits[0].name}]'."
             )
         self.allocation.check(scope.targets, self.sparsity)
+
+
+def no_zero_in(grid: str) -> InputError:
+    return InputError(f"{grid} has no level for zero, so it can't hold a masked model. Use int4, or shrink instead.")
 
 
 def _sparsity(sparsity: float | None, pattern: Pattern | Units) -> float:

@@ -32,7 +32,7 @@ from prunelab.pruning.methods.base import ScoredMethod
 from prunelab.pruning.patterns.quota import Quota
 from prunelab.pruning.patterns.shapes import NOfM, Pattern
 from prunelab.pruning.reconstruction import reconstruct
-from prunelab.pruning.rounding import compensated, descended, divides, round_segment
+from prunelab.pruning.rounding import as_fitted, compensated, descended, divides, round_segment
 from prunelab.pruning.settings import Settings
 from prunelab.pruning.workspace import Workspace
 
@@ -145,12 +145,10 @@ class PruningStep:
             if block is not None:
                 self._refine(segment, block)
             if settings.reconstruction:
-                metric = importance.of_block(segment.block, self.compute.device)
-                if not reconstruct(segment, self.masks, settings.reconstruction, metric):
-                    names = (target.name for target in segment.targets)
-                    note("Reconstruction raised the block's error, so it was undone", *names)
+                reconstruct(segment, self.masks, settings.reconstruction, importance)
             if settings.fits_blocks and self.grid and settings.needs.gram:  # now, so the next block can make up for it
-                round_segment(segment, self.masks, self.grid)
+                aimed = as_fitted(segment) if settings.dense_targets else segment
+                round_segment(aimed, self.masks, self.grid, settings.dense_targets)
 
     def _problems(self, segment: Segment, parts: list[Target]) -> Iterator[tuple[list[Target], Iterator[Problem]]]:
         """In sets whose members don't depend on each other's solutions."""

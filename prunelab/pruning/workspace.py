@@ -22,6 +22,7 @@ from prunelab.pruning.calibration.bf16_check import trusted
 from prunelab.pruning.journal import Journal
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.report import PruningReport, count_layers, count_zeros, share_of_zeros
+from prunelab.pruning.rounding import token_matrices
 from prunelab.pruning.scopes import Scopes
 from prunelab.pruning.shrinking.base import Shrinker
 from prunelab.pruning.shrinking.goal import parameter_count
@@ -35,6 +36,7 @@ class Workspace:
     masked: The selections that have masks.
     pruned: The sparsity that each selection has been pruned to so far.
     quantized: The format that each selection has been rounded to so far.
+    quantized_embeddings: The same, for the embedding and the output head.
     shrinker: What removed units last.
     bf16: Whether the latest calibration ran in bf16.
     """
@@ -54,6 +56,7 @@ class Workspace:
         self.masked: list[Selection] = []
         self.pruned: dict[Selection, float] = {}
         self.quantized: dict[Selection, str] = {}
+        self.quantized_embeddings: str | None = None
         self.shrinker: Shrinker | None = None
         self.starting_parameters = parameter_count(self.network)
         self.notes: Notes = {}
@@ -125,7 +128,8 @@ class Workspace:
             replace(layer, zeros=layer.zeros - rounded.get(target.path, 0))
             for target, layer in zip(scope.targets, count_layers(scope), strict=True)
         ]
-        share = share_of_zeros(self.network) - sum(rounded.values()) / parameters
+        in_embeddings = sum(map(count_zeros, token_matrices(self.network).values())) if self.quantized_embeddings else 0
+        share = share_of_zeros(self.network) - (sum(rounded.values()) + in_embeddings) / parameters
         return PruningReport(layers, scope.skipped, share, notes, seconds, sum(rounded.values()))
 
     def rounded_zeros(self) -> dict[str, int]:

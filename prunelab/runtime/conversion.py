@@ -23,6 +23,9 @@ def packable(network: nn.Module, stored: Mapping[str, Tensor | PackedTensor]) ->
     uses = Counter(parameter for _, parameter in network.named_parameters(remove_duplicate=False))
     layers = {f"{name}.weight".lstrip(".") for name, layer in _layers(network).items() if uses[layer.weight] == 1}
     packed = {name: each for name, each in stored.items() if isinstance(each, PackedTensor)}
+    if any(each.table for each in packed.values()):
+        note("The sparse runtime has no kernel for iq4_nl, so those layers were unpacked")
+    packed = {name: each for name, each in packed.items() if not each.table}
     found = {name: each for name, each in packed.items() if name in layers and each.dtype != torch.float64}
     others = [name for name, each in packed.items() if name not in found and len(each.shape) >= _LEAST_SIZE_NOTED]
     if others:

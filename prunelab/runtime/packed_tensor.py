@@ -21,6 +21,7 @@ class PackedTensor:
     mask: One bit for each place, the first in the highest bit.
     scales: One for each 32 places.
     transposed: Whether all this describes the tensor's transpose.
+    table: The grid's name, if its levels aren't the integers themselves. The mask then leaves out those coded as 0.
     """
 
     shape: tuple[int, ...]
@@ -30,6 +31,7 @@ class PackedTensor:
     scales: Tensor | None = None
     bits: int | None = None
     transposed: bool = False
+    table: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -51,7 +53,8 @@ class PackedTensor:
             values = torch.stack([values << 4, values], 1).view(torch.int8).flatten() >> 4
         tensor = values.new_zeros(present.shape).masked_scatter_(present, values)
         if self.scales is not None:
-            tensor = (tensor.view(-1, GROUP) * self.scales.float().view(-1, 1)).add_(0.0).view(present.shape)
+            grid = GRIDS[self.table or f"int{self.bits}"]
+            tensor = grid.values(tensor.view(-1, GROUP), self.scales.float().view(-1, 1)).view(present.shape)
         return (tensor.T if self.transposed else tensor).to(self.dtype).contiguous()
 
 
@@ -62,20 +65,21 @@ def without_zeros(tensor: Tensor) -> PackedTensor:
 
 def as_levels(tensor: Tensor) -> PackedTensor | None:
     """If the tensor lies on a grid, along its rows or, as GPT-2 stores layers, down its columns."""
-    for grid in GRIDS.values() if tensor.ndim > 1 and tensor.element_size() <= 4 else ():
+    for name, grid in GRIDS.items() if tensor.ndim > 1 and tensor.element_size() <= 4 else ():
         for transposed in (False, True)[: 1 + (tensor.ndim == 2)]:
             found = grid.split(tensor.T if transposed else tensor.flatten(1))
             if found is None:
                 continue
             levels, scales = found
-            if levels.count_nonzero() != bits_of(tensor).count_nonzero():
+            if grid.has_zero and levels.count_nonzero() != bits_of(tensor).count_nonzero():
                 return None
             values = _chosen(levels, present := levels != 0)
             if grid.bits == 4:
                 halves = torch.nn.functional.pad(values, (0, len(values) % 2)).view(torch.uint8)
                 values = (halves[::2] & 15) | (halves[1::2] << 4)
             parts = values, pack_bits(present), scales.bfloat16()
-            return PackedTensor(tuple(tensor.shape), tensor.dtype, *parts, grid.bits, transposed)
+            table = None if grid.has_zero else name
+            return PackedTensor(tuple(tensor.shape), tensor.dtype, *parts, grid.bits, transposed, table)
     return None
 
 

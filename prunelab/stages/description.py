@@ -65,5 +65,5 @@ def sections_as_text(sections: Sections, steered: Settings | None) -> dict[str, 
         "reconstruction": as_text(settings.reconstruction),
         "learn": as_text(Learning() if options.learn is True else options.learn or None),
         **{key: as_text(getattr(options, key)) for key in keys},
-        **({"rotate": options.rotate} if options.rotate else {}),
+        **{key: getattr(options, key) for key in ("rotate", "quantize_embeddings") if getattr(options, key)},
     }

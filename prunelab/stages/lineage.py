@@ -9,6 +9,7 @@ from torch import nn
 
 from prunelab.core.grids import GRIDS, GROUP
 from prunelab.pruning.report import HISTORY, StageReport, count_zeros
+from prunelab.pruning.rounding import token_matrices
 from prunelab.pruning.shrinking.goal import parameter_count
 from prunelab.stages.base import Stage
 from prunelab.stages.context import Context
@@ -38,6 +39,8 @@ def _packed_bytes(context: Context) -> int:
     for selection, name in context.quantized.items():
         rounded = [target for target in context.scopes[selection].targets if target.shape[1] % GROUP == 0]
         bits |= dict.fromkeys((target.weight for target in rounded), GRIDS[name].bits)
+    if context.quantized_embeddings:
+        bits |= dict.fromkeys(token_matrices(context.network).values(), GRIDS[context.quantized_embeddings].bits)
     total = 0
     for weight in context.network.parameters():
         size, values = weight.numel(), weight.numel() - count_zeros(weight)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least
+from prunelab.core.grids import CHANCE_ZEROS
 from prunelab.core.notes import note
 from prunelab.core.precision import Precision, ieee_products
 from prunelab.core.progress import progress_bar, timing
@@ -37,7 +38,6 @@ from prunelab.stages.quantize import Quantize
 
 MOST_DIVERGENCE = 0.01
 _CHECKED_SAMPLES, _CHECKED_TOKENS = 16, 512
-_CHANCE_ZEROS = 0.01  # the share of a dense matrix that may be zero, as in float16 or with a dead neuron
 
 
 @dataclass(eq=False)
@@ -177,7 +177,7 @@ class Rotate(Stage):
         if isinstance(self._aim(), Masking):
             self._aimed.check_shapes(context.scopes[selection])
         for target in usual:
-            if count_zeros(target.values()) > max(1, _CHANCE_ZEROS * target.size):
+            if count_zeros(target.values()) > max(1, CHANCE_ZEROS * target.size):
                 raise NotRotatableError(f"that would fill in the zeros of {target.name}")
         with calibrating(model), ieee_products():
             return Rotator(context.store, _examples(self.calibration(context)))

@@ -27,6 +27,8 @@ def stages_of(sections: Sections, trains: bool) -> list[Stage]:
     if goal:
         _check_beside_shrink(sections, settings, masks=bool(has_sparsity or pruning.quantize or sections.policies))
     prunes = bool(settings.sparsity or sections.policies or isinstance(settings.pattern, Units))
+    if pruning.quantize_embeddings and not pruning.quantize:
+        raise InputError("pruning.quantize_embeddings is set, but pruning.quantize isn't. Give the layers' format too.")
     if not prunes and not (goal or pruning.quantize):
         Prune().filled_from(sections)  # which checks the section, although nothing is to be pruned
     if isinstance(settings.pattern, Units) and pruning.quantize:
@@ -61,7 +63,7 @@ def last_rounding(lineage: Sequence[dict[str, Any]]) -> Quantize | None:
     """What put a model's weights on a grid, if nothing has moved them since."""
     last = lineage[-1]["settings"] if lineage and lineage[-1]["name"] in ("Prune", "Quantize") else {}
     format_ = last.get("format") or last.get("quantize")
-    return format_ and Quantize(format_, include=last.get("include"), exclude=last.get("exclude"))
+    return format_ and Quantize(format_, **{key: last.get(key) for key in ("include", "exclude", "embeddings")})
 
 
 def _rounded_again(stages: list[Stage], sections: Sections) -> list[Stage]:

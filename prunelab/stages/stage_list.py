@@ -123,6 +123,7 @@ def _checked(given: Sequence[Stage], sections: Sections) -> list[Stage]:
         (Prune, "pruning.sparsity", pruning.sparsity and not any(isinstance(stage, Rotate) for stage in given)),
         (Learn, "pruning.learn", pruning.learn),
         (Quantize, "pruning.quantize", pruning.quantize),
+        (Quantize, "pruning.quantize_embeddings", pruning.quantize_embeddings),
     ]
     for kind, key, value in asked:
         if value and not any(isinstance(stage, kind) for stage in given):

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 from copy import deepcopy
+from pathlib import Path
 
 import gguf
 import pytest
@@ -200,3 +201,30 @@ def test_llama_cpp_treats_spaces_and_added_tokens_as_the_tokenizer_does(tmp_path
     assert (like == "gemma") == (
         "  " in gguf.GGUFReader(tmp_path / "model.gguf").fields["tokenizer.ggml.tokens"].contents()
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-imatrix"), reason="needs llama.cpp")
+def test_the_importance_matrix_is_llama_cpps_own_and_finishes_the_job(fit, command, byte_tokenizer):
+    tiny_lm("llama", **SIZES | {"hidden_size": 256, "intermediate_size": 256}, initializer_range=0.05).save_pretrained(
+        "dense"
+    )
+    byte_tokenizer.save_pretrained("dense")
+    Path("text.txt").write_text(byte_tokenizer.decode(byte_tokenizer(BYTE_TEXT).input_ids[:256]))
+    flags = ["--model.network=dense", "--pruning.sparsity=0", "--trainer.max_steps=0", "--data.calibration=text.txt"]
+    fit(*flags, "--data.train=null", "--data.sequence_length=64", "--export.formats=[gguf,imatrix]")
+    written = Path("out/imatrix.gguf").read_bytes()
+    Path("out/imatrix.gguf").unlink()
+    assert command("export", "out", "--formats", "imatrix").status == 0
+    assert Path("out/imatrix.gguf").read_bytes() == written
+    options = ["-m", "out/model.gguf", "-f", "text.txt", "-c", "64", "-b", "64", "-t", "1", "-o", "theirs.gguf"]
+    subprocess.run(["llama-imatrix", *options], check=True, capture_output=True)
+    ours, theirs = (
+        {name: each for name, each, _, _ in read_gguf(Path(f))} for f in ("out/imatrix.gguf", "theirs.gguf")
+    )
+    assert ours.keys() == theirs.keys()
+    for name, values in theirs.items():
+        torch.testing.assert_close(ours[name].flatten(), values.flatten(), rtol=0.02, atol=0)
+    quantize = ["llama-quantize", "--imatrix", "out/imatrix.gguf", "out/model.gguf", "small.gguf", "IQ2_XS"]
+    subprocess.run(quantize, check=True, capture_output=True)  # a type that it refuses without one
+    assert "give both files to llama-quantize" in command("export", "out", "--formats=gguf", "--gguf_type=Q4_K_M").err

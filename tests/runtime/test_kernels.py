@@ -37,7 +37,7 @@ def test_floats_give_the_dense_product(instructions, dtype):
 
 
 @pytest.mark.parametrize("instructions", supported_instructions())
-@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("grid", ["int4", "int8"])
 def test_levels_give_the_dense_product(instructions, grid):
     for shape in [(1, 32), (7, 96), (131, 320)]:
         for sparsity, dtype in ((0, torch.float32), (0.5, torch.bfloat16), (0.9, torch.float16)):

@@ -48,6 +48,10 @@ class CalibrationData:
             self.examples = batches = list(islice(self.examples, 1))
         return next(iter(batches), None)
 
+    def forget(self, examples: Iterable[Any]) -> None:
+        """Once the source gives other batches."""
+        self.examples, self.read = examples, {}
+
     def close(self) -> None:
         """Let go of the batches, and of whatever they came from."""
         self.source, self.examples, self.read = _no_batches, (), {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.compat.torch import is_view
+from prunelab.compat.torch import is_view, tree_map_only
 from prunelab.core.distributed import Tensors
 from prunelab.core.notes import note
 from prunelab.core.precision import Compute, columns_of, is_out_of_memory, wide_product
@@ -71,7 +71,10 @@ def _damped(moments: Tensor | None, device: torch.device) -> Tensor | None:
 def measure_importance(
     store: WeightStore, targets: list[Target], batches: Iterable[Any], compute: Compute, journal: Journal | None = None
 ) -> Importance:
-    """One forward and one backward pass over the batches of all processes, unless the journal has the result."""
+    """One forward and one backward pass over the batches of all processes, unless the journal has the result.
+
+    With no targets, only the blocks are measured.
+    """
     journal = journal or Journal()
 
     def measure() -> Tensors:
@@ -135,6 +138,9 @@ def _measure(
         output.register_hook(partial(add_layer, target))
         return output.clone() if is_view(output) else output  # writing to a view would drop its hook
 
+    def begin_graph(block: nn.Module, args: Any, output: Any) -> Any:
+        return tree_map_only(Tensor, lambda each: each + anchor if each.is_floating_point() else each, output)
+
     def watch_block(block: nn.Module, args: Any, output: Any) -> None:
         hidden = first_tensor(output)
         if hidden.requires_grad:
@@ -150,6 +156,8 @@ def _measure(
             if target.observable:
                 hooks.enter_context(target.module.register_forward_hook(partial(watch_layer, target)))
         for block in blocks:
+            if not targets:
+                hooks.enter_context(block.register_forward_hook(begin_graph))
             hooks.enter_context(block.register_forward_hook(watch_block))
         for batch in journal.remaining(_SO_FAR, batches, lambda: sums | {"generator": generator.get_state()}, restore):
             real = real_tokens(batch)

@@ -1,8 +1,8 @@
 """Walk through a network one block at a time, each block seeing the pruned blocks before it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -29,6 +29,7 @@ class Segment(ABC):
     Attributes:
         module: What is on the device while the segment is pruned.
         block: The block that holds the targets. None for layers outside any stack.
+        altered: Set this to a context for `run` to be in. `run_dense` isn't.
     """
 
     module: nn.Module
@@ -37,12 +38,24 @@ class Segment(ABC):
     batches: Sequence[Any]
     compute: Compute
     dense_weights: DenseWeights = field(default_factory=dict, init=False)
+    altered: Callable[[], AbstractContextManager[Any]] = field(default_factory=lambda: nullcontext, init=False)
 
     def own_parameters(self) -> list[nn.Parameter]:
         """What pruning this segment may change: its targets, and the norms and biases around them."""
         owners = [self.block] if self.block else [target.module for target in self.targets]
         vectors = [parameter for owner in owners for parameter in owner.parameters() if parameter.ndim < 2]
         return list(dict.fromkeys([weight for target in self.targets for weight in target.parameters()] + vectors))
+
+    def entering_and_leaving(self, index: int) -> tuple[Tensor, Tensor]:
+        """The block's input and its output."""
+        entering = []
+
+        def keep(module: nn.Module, args: Any, kwargs: Any) -> None:
+            entering.append(first_tensor((args, kwargs)).clone())
+
+        with (self.block or self.module).register_forward_pre_hook(keep, with_kwargs=True):
+            leaving = self.run(index)
+        return entering[0], leaving
 
     @abstractmethod
     def run(self, index: int) -> Tensor:
@@ -68,10 +81,8 @@ class IsolatedBlock(Segment):
     _dense_done: set[int] = field(default_factory=set)
 
     def run(self, index: int) -> Tensor:
-        return self.entering(index) if self.bypassed else self._run_block(index, self._hidden[index])
-
-    def entering(self, index: int) -> Tensor:
-        return self._widened(self._hidden[index])
+        with self.altered():
+            return self._widened(self._hidden[index]) if self.bypassed else self._run_block(index, self._hidden[index])
 
     def silence(self, channels: Tensor) -> None:
         """Zero some channels of the block's inputs. The dense block still gets them."""
@@ -109,6 +120,10 @@ class WholePass(Segment):
     """Layers that can only be reached by running the network from its start."""
 
     def run(self, index: int) -> Tensor:
+        with self.altered():
+            return self._run_network(index)
+
+    def _run_network(self, index: int) -> Tensor:
         batch = moved(self.batches[index], self.compute.device)
         if self.block is None:
             with self.compute.forward():
@@ -125,7 +140,7 @@ class WholePass(Segment):
 
     def run_dense(self, index: int) -> Tensor:
         with torch.no_grad(), substituted(self.dense_weights):
-            return self.run(index)
+            return self._run_network(index)
 
 
 def _overwrite(stored: list[Tensor], index: int, value: Tensor) -> None:
