@@ -5,7 +5,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import (
     FakeTensorMode as FakeTensorMode,
     unset_fake_temporarily as unset_fake_temporarily,
@@ -52,3 +52,13 @@ def laid_out_like(model: Any, tensor: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+
+
+def stored_buffers(network: nn.Module) -> dict[str, Tensor]:
+    """Those that its state dict would have."""
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, module in network.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }

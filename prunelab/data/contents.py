@@ -1,7 +1,7 @@
 """What the rest of prunelab knows about its own data modules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -26,6 +26,7 @@ from prunelab.runs.migrations import DATA_VERSION, rules_of_data
 Sampling = Literal["spaced", "random"]
 
 _USUAL_REPLAY_SHARE = 0.1
+_COUNTED_AT_ONCE = 64
 _NO_LIMIT = 10**9  # a tokenizer without one states 10³⁰
 _SKIP_TWO_POSITIONS = ("roberta", "camembert", "mpnet", "longformer")
 
@@ -94,6 +95,17 @@ class Contents(ABC):
 
     def collate_for_scoring(self, samples: list[Any]) -> Any:
         return self.collate(samples)
+
+    def tokens_of(self, split: str, labels_too: bool) -> Iterator[np.ndarray]:
+        """All of a split's token ids, in parts. Padding and negative marks may be among them."""
+        for batch in DataLoader(
+            self.dataset(split), _COUNTED_AT_ONCE, collate_fn=self.collate, generator=torch.Generator()
+        ):
+            yield from (batch[key].numpy() for key in ("input_ids", *["labels"] * labels_too) if key in batch)
+
+    def encode_again(self, model: nn.Module) -> None:
+        """The same splits, for a model that has another tokenizer."""
+        self.prepare_for(model, show_progress=False)
 
     def add_test_sets(self, named: Mapping[str, Split]) -> None:
         """Before anything is read."""

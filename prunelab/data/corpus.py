@@ -1,7 +1,7 @@
 """The splits of a text, from their names to their tokens."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -31,7 +31,7 @@ from prunelab.data.splits import (
     pairs_apart,
     without_cuts,
 )
-from prunelab.data.tokens import stretches, tokenise, tokenise_start
+from prunelab.data.tokens import stretches, tokenise, tokenise_start, transcoded
 
 Bos = bool | Literal["auto", "required"]
 
@@ -52,7 +52,7 @@ class Corpus(Contents):
         self._tokenizer: Any = None
         self._bos_id: int | None = None
         self._vocabulary: int | None = None
-        self._show_progress = False
+        self._show_progress = self._is_cut_to_scored = False
         self._calibrated: dict[int, list[np.ndarray]] = {}  # the windows given for each count that was asked for
         self._streamed: dict[str, tuple[int | None, str]] = {}  # each stream's limit, and the hash of its tokens
 
@@ -136,7 +136,7 @@ class Corpus(Contents):
                 used[start:end] = True
             stride = held_out.stride
             indices = [index for index in indices if not used[index * stride :][: held_out.length].any()]
-        return indices[: self.max_samples]
+        return indices if self._is_cut_to_scored else indices[: self.max_samples]
 
     def calibration_is_trained_on(self) -> bool:
         passages = self._calibrated_passages(min(PASSAGE, self.window - (self._bos_id is not None)))
@@ -159,7 +159,7 @@ class Corpus(Contents):
         read_enough = all(limit == self._limit(split) for split, (limit, _) in self._streamed.items())
         if tokenizer is self._tokenizer and read_enough:
             return
-        self._tokenizer, self._show_progress = None, show_progress
+        self._tokenizer, self._show_progress, self._is_cut_to_scored = None, show_progress, False
         self._vocabulary, self._bos_id = getattr(config, "vocab_size", None), _bos_id(self.bos, tokenizer, config)
         tokens = {
             split: self._read(split, tokenizer, self._limit(split))
@@ -183,6 +183,24 @@ class Corpus(Contents):
                 "which fill no window. Lower data.sequence_length."
             )
         self._tokenizer = tokenizer
+
+    def scored_tokens(self, split: str) -> np.ndarray:
+        """A held-out split, as far as it is scored."""
+        scored, held_out = self.scored_indices(split), self.dataset(split)
+        return held_out.tokens[: (scored[-1] if scored else 0) * held_out.stride + held_out.length]
+
+    def tokens_of(self, split: str, labels_too: bool) -> Iterator[np.ndarray]:
+        return stretches(self._pool(split, max(self.calibration_counts, default=1), whole=True))
+
+    def encode_again(self, model: nn.Module) -> None:
+        """From the tokens in hand, so that each split has the same text as before, and the same text is scored."""
+        old, new, config = self._tokenizer, tokenizer_of(model, None), config_of(model)
+        splits = self.splits | {split: self.scored_tokens(split) for split in held_out_among(self.splits)}
+        self.splits = {split: transcoded(ids, old, new) for split, ids in splits.items()}
+        earlier = [transcoded(window, old, new) for chosen in self._calibrated.values() for window in chosen]
+        self._calibrated = {0: earlier} if earlier else {}
+        self._tokenizer, self._vocabulary, self._is_cut_to_scored = new, getattr(config, "vocab_size", None), True
+        self._bos_id, self.drop_last = None if self._bos_id is None else new.bos_token_id, False
 
     def _apart(self, splits: dict[str, np.ndarray], held_splits: list[str], tokenizer: Any) -> dict[str, np.ndarray]:
         """The splits without any passage of those held-out ones."""
@@ -224,9 +242,9 @@ class Corpus(Contents):
             )
         return ids
 
-    def _pool(self, split: str, count: int) -> np.ndarray:
-        """The text that calibration chooses from, joined."""
-        if split in self.splits and not isinstance(self.sources[split], Stream):
+    def _pool(self, split: str, count: int, whole: bool = False) -> np.ndarray:
+        """The text that calibration chooses from, joined. With `whole`, all that the run has of a stream."""
+        if split in self.splits and (whole or not isinstance(self.sources[split], Stream)):
             return self.splits[split]
         pool = self._read(split, self._tokenizer, sampling.POOL * count * self.window)
         held_out = {name: self.splits[name] for name in held_out_among(self.splits)}

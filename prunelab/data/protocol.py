@@ -16,6 +16,7 @@ class RunProtocol(TypedDict, total=False):
     model_revision: str | None
     dtype: str
     tokenizer: str
+    cuts_vocabulary: bool
     window: int | None
     stride: int
     bos: bool

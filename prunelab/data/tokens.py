@@ -20,6 +20,7 @@ _CHUNK_CHARACTERS = 2**21
 _WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _CACHE_VERSION = 1
 _STRETCH = 2**22
+_DECODED_AT_ONCE, _CONTEXT = 2**16, 8
 
 
 def tokenise(source: TextSource, tokenizer: Any, show_progress: bool) -> np.ndarray:
@@ -50,6 +51,25 @@ def tokenise_start(source: TextSource, tokenizer: Any, limit: int | None, show_p
                 return
 
     return cached(parts(left))
+
+
+def transcoded(ids: np.ndarray, old: Any, new: Any) -> np.ndarray:
+    """The same text, in another tokenizer's ids."""
+
+    def texts() -> Iterator[str]:
+        # Decoding a stretch alone could split a character, or drop a space.
+        before, start = ids[:0], 0
+        while start < len(ids):
+            end = min(len(ids), start + _DECODED_AT_ONCE)
+            while end < len(ids) and decoded(ids[max(0, end - _CONTEXT) : end]).endswith("\ufffd"):
+                end += 1
+            yield decoded(np.concatenate([before, ids[start:end]]))[len(decoded(before)) :]
+            before, start = ids[max(0, end - _CONTEXT) : end], end
+
+    def decoded(part: np.ndarray) -> str:
+        return old.backend_tokenizer.decode(part.tolist(), skip_special_tokens=False)
+
+    return cached(encode(chunk, new) for chunk in _chunks(texts(), _CHUNK_CHARACTERS))
 
 
 def cached(parts: Iterable[np.ndarray]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Means that weigh every token or example alike, however they were batched."""
 
+import math
 from typing import Any
 
 import torch
@@ -33,6 +34,21 @@ class Perplexity(WeightedMean):
 
     def compute(self) -> Tensor:
         return (self.total / self.count).exp()
+
+
+class BitsPerByte(WeightedMean):
+    """The cross-entropy for each byte of the text, which unlike perplexity can be compared across vocabularies."""
+
+    def __init__(self, token_bytes: Tensor) -> None:
+        super().__init__()
+        self._token_bytes = torch.nn.functional.pad(token_bytes, (0, 1))  # for ids that the tokenizer lacks
+
+    def update(self, mean: Tensor, labels: Tensor) -> None:  # type: ignore[override]
+        self.total += mean.detach().to(self.total.device).double() * len(labels)
+        self.count += int(self._token_bytes[labels.cpu().clamp(max=len(self._token_bytes) - 1)].sum())
+
+    def compute(self) -> Tensor:
+        return self.total / self.count.clamp(min=1) / math.log(2)
 
 
 class Accuracy(Metric):

@@ -19,7 +19,7 @@ from prunelab.core.precision import FastProducts, ieee_products, is_out_of_memor
 from prunelab.evaluation.by_blocks import Bar, in_groups, with_blocks_run_ahead
 from prunelab.evaluation.causal_lm import CausalLM, check_causal
 from prunelab.evaluation.entities import TokenClassification
-from prunelab.evaluation.metrics import WeightedMean
+from prunelab.evaluation.metrics import BitsPerByte, WeightedMean
 from prunelab.evaluation.task import Task
 from prunelab.evaluation.window_losses import WindowLosses
 from prunelab.models.batches import call, divisible, moved, sample_count, sliced
@@ -54,6 +54,7 @@ class Scorer:
         dense: nn.Module | None = None,
         processes: Processes = ALONE,
         keeps_windows: bool = False,
+        token_bytes: Tensor | None = None,
     ) -> None:
         self.task = task
         self.processes = processes
@@ -68,6 +69,7 @@ class Scorer:
             name: metric.to(means if isinstance(metric, WeightedMean) else device)
             for name, metric in task.metrics().items()
         }
+        self.bits = BitsPerByte(token_bytes).to(means) if token_bytes is not None and type(task) is CausalLM else None
 
     def update(self, network: nn.Module, batch: Any) -> None:
         dense_rows = None if self.dense is None else _Rows(self.task.predict_in_parts(self.dense, batch))
@@ -82,6 +84,8 @@ class Scorer:
                 else:
                     loss = self.task.loss(outputs, labels)
                 self.loss.update(loss, len(labels))
+                if self.bits is not None:
+                    self.bits.update(loss, labels)
                 for metric in self.metrics.values():
                     metric.update(*((loss, len(labels)) if isinstance(metric, WeightedMean) else (outputs, labels)))
                 if dense_rows is not None:
@@ -118,8 +122,9 @@ class Scorer:
                 setattr(metric, key, tree_map_only(Tensor, partial(Tensor.to, device=metric.device), value))
 
     def _every_metric(self) -> dict[str, Metric]:
+        bits = {} if self.bits is None else {"bits_per_byte": self.bits}
         divergence = {"kl_divergence": self.divergence} if self.dense else {}
-        return {"loss": self.loss, **self.sequence_metrics, **self.metrics, **divergence}
+        return {"loss": self.loss, **self.sequence_metrics, **self.metrics, **bits, **divergence}
 
     @property
     def can_resume(self) -> bool:
@@ -169,12 +174,13 @@ def score(
     bar: Bar = lambda unit, items, **_: items,
     windows: WindowLosses | None = None,
     journal: Journal | None = None,
+    token_bytes: Tensor | None = None,
 ) -> dict[str, float]:
     """Evaluate in the precision of the weights, whatever the Trainer's. The network is left as it was.
 
     `windows` gets a language model's loss on each window. `journal` is for these weights and batches alone.
     """
-    scorer = Scorer(task, store.device, dense, processes, keeps_windows=windows is not None)
+    scorer = Scorer(task, store.device, dense, processes, windows is not None, token_bytes)
     scorer.prepare(store.network)
     own = batches if processes.count == 1 else _own_samples(batches, processes)
     journal = journal.own() if journal and scorer.can_resume else Journal()

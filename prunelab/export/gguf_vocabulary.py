@@ -1,10 +1,10 @@
 """A Hugging Face tokenizer, as the metadata of a GGUF file."""
 
-import json
 import re
 from typing import Any
 
 from prunelab.core.errors import InputError
+from prunelab.models.pieces import definition_of
 
 _LLAMA_3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 _QWEN_SPLIT = _LLAMA_3_SPLIT.replace("{1,3}", "")
@@ -14,7 +14,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # GGUF
 
 def splitting_rule(tokenizer: Any) -> str:
     """llama.cpp's name for how the text is split before merging. It only knows rules by name."""
-    definition = _definition(tokenizer)
+    definition = definition_of(tokenizer)
     splitter = definition.get("pre_tokenizer") or {}
     steps = splitter.get("pretokenizers", [splitter])
     kinds = [step.get("type") for step in steps]
@@ -56,7 +56,9 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
             tokens[index] = tokens[index].replace("▁", " ")
     writer.add_token_list(tokens)
     writer.add_token_types([kind(index) for index in range(size)])
-    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in _definition(tokenizer)["model"]["merges"]]
+    merges = [
+        pair.split(" ") if isinstance(pair, str) else pair for pair in definition_of(tokenizer)["model"]["merges"]
+    ]
     if rule == "default":  # llama.cpp merges the pair whose result scores highest
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(by_id.get(index, ""), len(merges))) for index in range(size)])
@@ -92,7 +94,3 @@ def strips_spaces(tokenizer: Any) -> bool:
 def _stands_for_spaces(token: Any, tokenizer: Any) -> bool:
     spelled = token.content.replace("▁", " ")
     return not token.special and spelled != token.content and token.content in tokenizer.tokenize(f"a{spelled}a")
-
-
-def _definition(tokenizer: Any) -> dict[str, Any]:
-    return json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}

@@ -1,6 +1,7 @@
 """Find a Hugging Face model's structure by building it, with no weights, under other settings."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import nn
 from prunelab.compat.transformers import build_model
 
 ConfigChanges = Mapping[str, Any]
+_HARMLESS = re.compile(r"^_|drop|^p$|^training$|layer_(id|idx|index|num|number)$|^(layer|block)_?(id|idx)?$")
 
 
 class Blueprint:
-    """Whatever it accepts, `from_pretrained` can build too."""
+    """Whatever it accepts, `from_pretrained` can build too. Changes are to the text model's config."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.config = model, model.config
@@ -23,7 +25,7 @@ class Blueprint:
     def configured(self, changes: ConfigChanges) -> Any | None:
         config = deepcopy(self.config)
         try:
-            config.update(dict(changes))
+            config.get_text_config().update(dict(changes))
             return type(config).from_dict(config.to_dict())
         except Exception:  # each config class validates in its own way
             return None
@@ -44,11 +46,29 @@ class Blueprint:
         found = {name: [axis for axis, (old, new) in enumerate(pairs) if old != new] for name, pairs in shapes.items()}
         return {name: axes for name, axes in found.items() if axes}
 
-    def adopt(self, changes: ConfigChanges) -> None:
-        """Update the config, and the numbers that the modules took from it. The caller cuts the weights."""
+    def adopt(self, changes: ConfigChanges, but: Collection[nn.Module] = ()) -> None:
+        """Update the config, and the numbers that modules took from it, `but` some. The caller cuts the weights."""
         before, after = (dict(each.named_modules()) if each else {} for each in (self.built({}), self.built(changes)))
         for name, module in self.model.named_modules():
-            for key, value in vars(after[name]).items() if name in after else ():
+            for key, value in vars(after[name]).items() if name in after and module not in but else ():
                 if isinstance(value, int | float | tuple) and value != vars(before[name]).get(key):
                     vars(module)[key] = value
-        self.config.update(dict(changes))
+        self.update_config(changes)
+
+    def update_config(self, changes: ConfigChanges) -> None:
+        """And the copies of it that modules hold."""
+        text = self.config.get_text_config()
+        held = [vars(module).get("config") for module in self.model.modules()] if text is not self.config else []
+        for config in {id(each): each for each in (text, *held) if type(each) is type(text)}.values():
+            config.update(deepcopy(dict(changes)))
+
+
+def differing_setting(block: nn.Module, twin: nn.Module) -> tuple[str, str] | None:
+    """The name of a module in a block, and a number or word that the same module in its twin has otherwise."""
+    twins = dict(twin.named_modules())
+    for name, module in block.named_modules():
+        for key, value in vars(module).items():
+            is_setting = isinstance(value, int | float | str | None) and not _HARMLESS.search(key)
+            if is_setting and vars(twins.get(name, module)).get(key, value) != value:
+                return name, key
+    return None

@@ -29,6 +29,7 @@ from prunelab.core.paging import Spill, mapped_tensors, spilling
 
 # On a GPU, transformers would download kernels and swap them in for whole layers, which hooks can't see into.
 _NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
+OWN_TOKENIZER = "_cut_tokenizer"  # on a network whose vocabulary `prune` has cut
 GGUF_CONFIG_KEY = "prunelab.config"  # config.json, inside a GGUF file
 DRAFT_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
 _trusted = ContextVar("trusted", default=False)

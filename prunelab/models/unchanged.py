@@ -8,7 +8,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from prunelab.compat.torch import own_parameters, own_part, write_count
+from prunelab.compat.torch import own_parameters, own_part, stored_buffers, write_count
 from prunelab.core.errors import InputError, some
 from prunelab.models.weights import is_ordinary
 
@@ -23,8 +23,7 @@ def left_unchanged(network: nn.Module) -> Iterator[None]:
     modes = [module.training for module in modules]
     held = (vars(module).get(key) for module in modules for key in ("config", "generation_config"))
     configs = {id(config): (config, deepcopy(vars(config))) for config in held if hasattr(config, "to_dict")}
-    stored = network.state_dict(keep_vars=True)
-    buffers = {name: each.clone() for name, each in network.named_buffers() if name in stored and _is_small(each)}
+    buffers = {name: each.clone() for name, each in stored_buffers(network).items() if _is_small(each)}
     before = _marks(network)
     try:
         yield

@@ -55,7 +55,8 @@ class StageReport:
 
 
 def _without_folders(value: Any) -> Any:
-    return re.sub(r"[^\s=(\[,]*[/\\]", "", value) if isinstance(value, str) else value
+    """A path may be one argument in a class's text, and may have any character. It ends where the next one begins."""
+    return re.sub(r"[^=\[/\\]*[/\\](?:(?:(?!, \w+=).)*[/\\])?", "", value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class PruningReport:
         seconds: The time taken to `calibrate` and to `prune`.
         rounded_zeros: How many weights quantising has rounded to zero. The other figures leave them out.
         stages: The model after each stage.
+        tokenizer: The new one, if the vocabulary has been cut.
     """
 
     layers: list[LayerCount]
@@ -79,6 +81,7 @@ class PruningReport:
     seconds: dict[str, float]
     rounded_zeros: int = 0
     stages: list[StageReport] = field(default_factory=list)
+    tokenizer: Any | None = None
 
     @property
     def sparsity(self) -> float:

@@ -12,6 +12,7 @@ from prunelab.models.targets import Target
 from prunelab.pruning.session import PruningSession
 from prunelab.pruning.settings import PruneArguments, Settings
 from prunelab.pruning.shrinking.proof import PlanCheck
+from prunelab.pruning.shrinking.vocabulary import Text
 from prunelab.pruning.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Context(Workspace):
         head_is_random: Whether the model starts with a head that has never been trained.
         stored_width: The bytes of a weight in the export, if not as many as in memory.
         check_plan: Says why a smaller model couldn't be exported.
+        text: All of the user's text with its tokenizer, if the vocabulary can be cut by it.
         fit: Trains the model, for the Train at an index of the list.
         session: That of the latest Prune, which mask policies go on with.
     """
@@ -47,6 +49,7 @@ class Context(Workspace):
     head_is_random: bool = False
     stored_width: int | None = None
     check_plan: PlanCheck = _no_fault
+    text: Text | None = None
     fit: Callable[[int], None] | None = None
 
     def __post_init__(self) -> None:

@@ -25,7 +25,7 @@ from prunelab.stages.base import Plan, Stage
 from prunelab.stages.context import Context
 from prunelab.stages.memory import Memory, Shapes, calibration_memory
 
-_KEEP_EACH_LAYERS_SHAPE = {"layers", "experts"}
+_KEEP_EACH_LAYERS_SHAPE = {"layers", "experts", "vocabulary"}
 
 
 class Cutting(Stage):
@@ -52,9 +52,13 @@ class Cutting(Stage):
         if grouped and not (self.kinds and set(self.kinds) <= _KEEP_EACH_LAYERS_SHAPE):
             raise InputError(
                 f"Narrowing a layer would break up its {grouped[0]} pattern. Shrink before that Prune, or remove only "
-                "layers or experts."
+                "layers, experts or tokens."
             )
         return replace(plan, shrunk_to={})
+
+    @property
+    def cuts_vocabulary(self) -> bool:
+        return "vocabulary" in (self.kinds or ())
 
     @property
     def own_method(self) -> UnitMethod | None:
@@ -89,6 +93,8 @@ class Cutting(Stage):
         shrinker = self._for_now(model, context)
         if record is None:
             return
+        if shrinker is not None and shrinker.units().keys() > record["units"].keys():
+            shrinker.limit_to(record["units"])
         if shrinker is None or shrinker.units() != record["units"]:
             raise InputError("The checkpoint began from a network of other shapes. Resume with the dense network.")
         _cut(shrinker, context, record)
@@ -134,4 +140,5 @@ class Cutting(Stage):
 def _cut(shrinker: Shrinker, context: Context, record: dict[str, Any]) -> None:
     with context.reshaping():
         shrinker.cut(record["kept"])
+        shrinker.finish(record["kept"])
     context.shrinker = shrinker

@@ -18,6 +18,7 @@ from prunelab.pruning.learning.options import Learning
 from prunelab.pruning.learning.teacher import WATCHED_DEPTHS
 from prunelab.stages.base import Plan, Sections, Stage, inheriting
 from prunelab.stages.context import Context
+from prunelab.stages.cutting import Cutting
 from prunelab.stages.memory import Memory, Shapes
 from prunelab.stages.prune import Prune
 
@@ -56,6 +57,11 @@ class Learn(Stage):
 
     def plan(self, plan: Plan) -> Plan:
         plan.refuse_after_quantizing("Learning")
+        if any(isinstance(stage, Cutting) and stage.cuts_vocabulary for stage in plan.earlier):
+            raise InputError(
+                "pruning.learn records the dense model's outputs before anything changes, so the vocabulary can't be "
+                "cut before it. Cut that in a later stage or an earlier run, or use distillation."
+            )
         if all(stage.trains for stage in plan.earlier):
             raise InputError(
                 "pruning.learn follows one-shot pruning, but nothing before it changes the dense model. "

@@ -14,6 +14,7 @@ from prunelab.core.errors import InputError
 from prunelab.core.notes import kept_in, note
 from prunelab.models.batches import plain
 from prunelab.models.modes import device_of, outside_inference_mode
+from prunelab.models.pretrained import OWN_TOKENIZER
 from prunelab.models.scope import selection_of
 from prunelab.models.store import WeightStore
 from prunelab.models.weights import adapted_layers
@@ -23,6 +24,7 @@ from prunelab.pruning.report import PruningReport
 from prunelab.pruning.settings import PruningOptions
 from prunelab.pruning.shrinking.goal import Shrinking
 from prunelab.stages.base import Sections, Stage
+from prunelab.stages.batch_text import BatchText
 from prunelab.stages.context import Context
 from prunelab.stages.lineage import ancestry, remember
 from prunelab.stages.runner import Runner
@@ -42,6 +44,7 @@ class _PruneOptions(PruningOptions):
     calibration: Iterable[Any] | None = None
     calibration_samples: int | None = None
     task: "Task | None" = None
+    tokenizer: Any | None = None
     shrink: Shrinking | None = None
     stages: Sequence[Stage] | None = None
     device: torch.device | str | None = None
@@ -67,6 +70,7 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
     Args:
         calibration: Batches, each a tensor, a tuple or a dict. All are used unless `calibration_samples` is given.
         task: Has the loss, for a method that needs gradients. By default, inferred from the network or the batches.
+        tokenizer: For cutting the vocabulary, after which the report has the new one. By default, the model's own.
         shrink: A size or a speed to reach by removing whole units, before any masks.
         stages: Run these, and no others. An argument that one leaves out comes from those of this call.
         device: Where to compute, a block at a time. By default, where the network is.
@@ -93,6 +97,7 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
             has_data=has_data,
             first_parameters=earlier.parameters if stages.is_explicit else 0,
         )
+        context.text = BatchText(network, context.data, options.tokenizer)
         runner = Runner(stages, context)
         runner.check()
         adapted = adapted_layers(network)
@@ -104,7 +109,7 @@ def _prune(network: nn.Module, options: _PruneOptions) -> PruningReport:
                 note(_ADAPTERS_MERGED, *adapted)
         reports = runner.run_until(len(stages))
         remember(network, reports, context.starting_parameters)
-        return replace(context.report(), stages=reports)
+        return replace(context.report(), stages=reports, tokenizer=vars(network).get(OWN_TOKENIZER))
 
 
 def _calibration_data(batches: Iterable[Any] | None) -> CalibrationData:

@@ -8,17 +8,16 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError
-from prunelab.core.grids import GROUP
-from prunelab.models.blocks import find_blocks
+from prunelab.core.grids import GRIDS, GROUP
 from prunelab.pruning.methods.base import ScoredMethod
 from prunelab.pruning.patterns.shapes import NOfM, Pattern, Tiles, Units, parse_pattern
 from prunelab.pruning.policies.base import MaskPolicy
 from prunelab.pruning.session import PruningSession
-from prunelab.pruning.settings import PruneArguments, Settings
+from prunelab.pruning.settings import PruneArguments, Settings, no_zero_in
 from prunelab.stages.base import Plan, Sections, Stage, inheriting, keys_left_out
 from prunelab.stages.context import Context
 from prunelab.stages.memory import Memory, Shapes, calibration_memory
-from prunelab.stages.quantize import round_to_grid, tensors_of
+from prunelab.stages.quantize import round_to_grid, solved_tensors
 from prunelab.stages.remove_units import RemoveUnits
 
 
@@ -39,7 +38,8 @@ class Prune(PruneArguments, Stage):
         filled.settings = Settings.of(filled, sections.can_calibrate and not filled.policies)
         filled.check_arguments()
         if isinstance(filled.settings.pattern, Units):
-            return RemoveUnits(filled.settings, filled.refit)
+            lacks_data = filled.settings.pattern is Units.EXPERTS and filled.refit is None and not sections.has_data
+            return RemoveUnits(filled.settings, False if lacks_data else filled.refit)
         return filled
 
     def check_arguments(self) -> None:
@@ -62,9 +62,7 @@ class Prune(PruneArguments, Stage):
                 )
             return
         if self.refit is not None:
-            raise InputError(
-                f"pruning.refit is for neurons, heads, layers and hidden, not {settings.pattern}. Leave it out."
-            )
+            raise InputError(f"pruning.refit is for a transformer's units, not {settings.pattern}. Leave it out.")
         settings.check_masking()
         if settings.needs.from_training and self.starting_sparsity:
             raise InputError(
@@ -82,6 +80,8 @@ class Prune(PruneArguments, Stage):
         settings, pattern = self.settings, cast(Pattern, self.settings.pattern)
         if settings.fits_blocks or not isinstance(settings.method, ScoredMethod):
             plan.refuse_after_quantizing(type(settings.reconstruction or settings.method).__name__)
+        if plan.quantized and not GRIDS[plan.quantized].has_zero:
+            raise no_zero_in(plan.quantized)
         for earlier in plan.earlier:
             if isinstance(earlier, Prune) and earlier.goes_as_far_as(settings):
                 raise InputError(
@@ -132,7 +132,8 @@ class Prune(PruneArguments, Stage):
             context.session.prune(self.starting_sparsity)
         context.unchanged = not (self.starting_sparsity or settings.grid)
         if settings.grid:
-            round_to_grid(context, settings, self.calibration(context))
+            pruned = replace(settings, dense_targets=False, reconstruction=None)  # those have been used
+            round_to_grid(context, pruned, self.calibration(context))
 
     def restore(self, model: nn.Module, context: Context, record: None) -> None:
         settings = self.settings
@@ -146,10 +147,7 @@ class Prune(PruneArguments, Stage):
         return replace(memory, masks=sum(target.size for target in shapes.targets(self.settings.selection)))
 
     def changes(self, context: Context) -> set[Tensor]:
-        targets = context.scopes[self.settings.selection].targets
-        fitted = [*find_blocks(context.network), *(target.module for target in targets)]
-        around = {weight for module in fitted for weight in module.parameters()}
-        return tensors_of(targets) | (around if self.settings.reconstruction else set())
+        return solved_tensors(context, self.settings)
 
     def config_keys(self) -> list[str]:
         sections = ["schedule", "lottery", "regrowth", "pruning.policy"]

@@ -19,7 +19,7 @@ from prunelab.pruning.shrinking.transformer import OneKind
 from prunelab.stages.context import Context
 from prunelab.stages.cutting import Cutting
 
-_REFITTED = (Units.NEURONS, Units.HEADS, Units.LAYERS, Units.HIDDEN)
+_REFITTED = (Units.NEURONS, Units.HEADS, Units.LAYERS, Units.HIDDEN, Units.EXPERTS)
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class RemoveUnits(Cutting):
     def __post_init__(self) -> None:
         settings, pattern = self.settings, self.settings.pattern
         if self.refit is not None and pattern not in _REFITTED:
-            raise InputError(f"pruning.refit is for neurons, heads, layers and hidden, not {pattern}. Leave it out.")
+            raise InputError(f"pruning.refit is for a transformer's units, not {pattern}. Leave it out.")
         self.kinds, self.refits = [str(pattern)], pattern in _REFITTED and self.refit is not False
         if self.own_method:
             self.own_method.check_units(self.kinds)
@@ -38,12 +38,12 @@ class RemoveUnits(Cutting):
         rest = f"pattern {pattern}" + " and no refit" * (self.refit is False)
         refuse_masking_options(settings, rest, takes_selection=pattern is Units.CHANNELS)
         fits = {"dense_targets": settings.dense_targets, "weigh_outputs": settings.weigh_outputs}
-        self._fits = [key for key, value in (fits | {"reconstruction": settings.reconstruction}).items() if value]
-        if self._fits and not self.refits and pattern is not Units.EXPERTS:  # best.yaml may be laid over experts
-            raise InputError(f"pruning.{self._fits[0]} can't be used with {rest}. Leave it out.")
+        asked = [key for key, value in (fits | {"reconstruction": settings.reconstruction}).items() if value]
+        if asked and not self.refits:
+            raise InputError(f"pruning.{asked[0]} can't be used with {rest}. Leave it out.")
 
     def calibration(self, context: Context) -> list[Any]:
-        if not (self.settings.calibrates or self.refits or self.settings.pattern is Units.CHANNELS):
+        if not (self.settings.calibrates or self.refits or self.settings.pattern in (Units.CHANNELS, Units.VOCABULARY)):
             return []
         user = f"Pruning with {type(self.settings.method).__name__} and these settings"
         return context.calibration(self.settings.samples, user)
@@ -58,15 +58,15 @@ class RemoveUnits(Cutting):
         example = next(iter(self.calibration(context)), None)
         if settings.pattern is Units.CHANNELS:
             return Channels(model, settings.sparsity, settings.selection, multiple, example)
-        return OneKind(model, settings.sparsity, str(settings.pattern), multiple, example, context.check_plan)
+        return OneKind(
+            model, settings.sparsity, str(settings.pattern), multiple, example, context.check_plan, context.text
+        )
 
     def run(self, model: nn.Module, context: Context) -> dict[str, Any] | None:
         if not self.settings.sparsity:
             context.shrinker, context.unchanged = self._for_now(model, context), True
             return {"units": context.shrinker.units() if context.shrinker else {}, "kept": {}}
         note_idle_allocation(self.settings)
-        if self._fits and not self.refits:
-            note("dense_targets, weigh_outputs and reconstruction were ignored, because these units get no refit")
         return super().run(model, context)
 
     @property

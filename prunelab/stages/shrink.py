@@ -23,14 +23,14 @@ from prunelab.stages.cutting import Cutting
 
 @dataclass(eq=False)
 class Shrink(Cutting):
-    """Remove neurons, heads, layers or channels, and refit what is left.
+    """Remove neurons, heads, layers, channels, experts or tokens, and refit what is left.
 
     An argument that is left out comes from the `shrink` section or the `pruning` section.
 
     Args:
         parameters: Keep at most this share of the first dense model's parameters.
         latency: Take at most this share of its time for a batch of calibration data, as timed on this machine.
-        units: The kinds that may go. By default, all that the model can lose.
+        units: The kinds that may go. By default, all that the model can lose, except for its vocabulary.
         method: A method for units, such as FLAP. By default, pruning.method if that is one. With none, units are ranked
             by the error that is left after a refit.
         calibration_samples: How many windows or examples to calibrate on.
@@ -105,7 +105,7 @@ class Shrink(Cutting):
         parameters, latency = (share and share / reached for share in (self.parameters, self.latency))
         goal = Goal(parameters, latency, self.units, reached, self.kinds)
         example, multiple = self.calibration(context)[0], self.looks_ahead(context.plan)
-        return shrinker_for_goal(context.store, goal, example, multiple, context.check_plan)
+        return shrinker_for_goal(context.store, goal, example, multiple, context.check_plan, context.text)
 
     def run(self, model: nn.Module, context: Context) -> dict[str, Any] | None:
         before = parameter_count(model) / context.first_parameters

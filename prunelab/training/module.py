@@ -194,6 +194,11 @@ class PrunableModule(LightningModule):
         self.head_is_random = True
         note(f"The model got a new head for {len(labels)} classes ({some(labels)}), random until it is trained")
 
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        """Once the network's vocabulary has been cut."""
+        self.tokenizer, self.has_own_tokenizer = tokenizer, False
+        self.task = self._own_task or task_of_network(base_of(self.network), tokenizer)
+
     def store_on(self, device: torch.device) -> WeightStore:
         offload = self.offload
         if offload == "auto":

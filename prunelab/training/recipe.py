@@ -1,5 +1,6 @@
 """How a PrunableModule trains."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,12 @@ class Recipe:
             )
         rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule.factor(step, total or 0))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rate, "interval": "step"}}
+
+    def change_dense(self, change: Callable[[nn.Module], None]) -> bool:
+        """False if no copy is kept."""
+        if self._dense is not None:
+            change(self._dense)
+        return self._dense is not None
 
     def forget_dense(self) -> None:
         self._dense = None

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from prunelab.compat.lightning import datamodule_of, isolate_rng
+from prunelab.data.contents import contents_of
 from prunelab.finetune.extension import base_of
 from prunelab.models.scope import selection_of
 from prunelab.models.store import WeightStore
@@ -22,6 +23,7 @@ from prunelab.training.data_parallel import processes_of
 from prunelab.training.loaders import calibration_loader, first_batch
 from prunelab.training.logging import shows_progress
 from prunelab.training.module import PrunableModule
+from prunelab.training.module_text import ModuleText
 from prunelab.training.own_batches import calibration_loss, through_own_step
 
 
@@ -47,6 +49,8 @@ def checked_runner(trainer: Trainer, stages: StageList, **more: Any) -> Runner:
         has_data=stages.sections.has_data,
         **more,
     )
+    contents = contents_of(datamodule_of(trainer))
+    context.text = ModuleText(trainer, prunable, contents, context.data) if prunable and contents else None
     runner = Runner(stages, context)
     with isolate_rng():
         runner.check()

@@ -29,7 +29,7 @@ def flags_for(features):
     flags = [f"--export.formats=[{','.join(['safetensors', *(name for name in FORMATS if name in features)])}]"]
     if is_plain_cut(features):
         flags += [f"--pruning.pattern={units[0]}", "--pruning.sparsity=0.25"]
-        flags += ["--pruning.refit=false"] * (units != ["experts"])  # which are never refitted
+        flags += ["--pruning.refit=false"]
     elif units:
         flags += ["--shrink.parameters=0.95", f"--shrink.units=[{','.join(units)}]"]
     if masks:
@@ -149,10 +149,14 @@ def _silence_inputs(source, export):
             cut = export.get_submodule(name).weight
             if cut.shape[axis] < layer.weight.shape[axis]:
                 layer.weight.movedim(axis, 0)[~_survivors(layer.weight, cut, axis)] = 0
+        elif name.endswith(".experts"):
+            for whole, cut in zip(layer.down_proj, export.get_submodule(name).down_proj, strict=True):
+                whole[:, ~_survivors(whole, cut, axis=1)] = 0
 
 
 def _silence_hidden(source, export):
-    gone = ~_survivors(*(each.get_input_embeddings().weight[5:] for each in (source, export)), axis=1)
+    reader = next(name for name, _ in source.named_parameters() if name.endswith(("q_proj.weight", "qkv_proj.weight")))
+    gone = ~_survivors(*(each.get_parameter(reader) for each in (source, export)), axis=1)
     for name, weight in source.named_parameters():
         for axis, size in enumerate(export.get_parameter(name).shape):
             if size != weight.shape[axis]:

@@ -22,10 +22,10 @@ TOGETHER = [
     ("Qwen3.5", "heads hidden masks"),
     ("Gemma 2", "neurons heads masks gguf"),
     ("Mixtral", "experts heads offload"),
+    ("Mixtral", "experts hidden neurons"),
     ("T5", "neurons LoRA packed"),
 ]
 REFUSED = [
-    ("Mixtral", "experts hidden"),
     ("Mixtral", "experts gguf"),
     ("Mixtral", "experts onnx"),
     ("BERT", "heads onnx"),

@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from prunelab import InputError, Shrinking, load, prune, save
-from prunelab.pruning.shrinking.width import Heads, Neurons
+from prunelab.pruning.shrinking.heads import Heads
+from prunelab.pruning.shrinking.neurons import Neurons
 from tests.matrix.families import FAMILIES
 from tests.support import same_weights, snapshot, tiny_lm, token_batches
 
@@ -18,7 +19,7 @@ def test_a_miswired_cut_is_refused_and_changes_nothing(monkeypatch, dtype):
     network = FAMILIES["Llama"].build().to(dtype)
     before = snapshot(network)
     with monkeypatch.context() as patch:
-        patch.setattr(Neurons, "rows_of", lambda self, units, length: units[::-1])
+        patch.setattr(Neurons, "rows_of", lambda self, units, count, length: units[::-1])
         with pytest.raises(InputError, match="computes something else"):
             prune(network, sparsity=0.25, pattern="neurons", refit=False)
     assert same_weights(snapshot(network), before)
@@ -28,7 +29,7 @@ def test_a_miswired_cut_is_refused_and_changes_nothing(monkeypatch, dtype):
 
 def test_a_kind_that_fails_is_left_out_of_a_search_unless_it_was_named(monkeypatch):
     monkeypatch.setattr(
-        Heads, "rows_of", lambda self, units, length: list(range(len(units) * length // self.size))[::-1]
+        Heads, "rows_of", lambda self, units, count, length: list(range(len(units) * length // self.size))[::-1]
     )
     with pytest.raises(InputError, match="can't remove heads"):
         prune(FAMILIES["Llama"].build(), shrink=Shrinking(0.9, units=["neurons", "heads"]), calibration=[IDS])
@@ -42,7 +43,6 @@ def test_a_kind_that_fails_is_left_out_of_a_search_unless_it_was_named(monkeypat
     ("family", "pattern", "said"),
     [
         ("BitNet", "neurons", "computes something else"),  # a norm spans them
-        ("LFM2", "neurons", "another shape"),  # its config derives the width
         ("DiffLlama", "layers", "another lambda_init"),  # which follows from a block's depth
     ],
 )

@@ -156,6 +156,7 @@ class Units(StrEnum):
     LAYERS = auto()
     HIDDEN = auto()
     EXPERTS = auto()
+    VOCABULARY = auto()
     CHANNELS = auto()
 
 
@@ -179,5 +180,5 @@ def parse_pattern(text: str | int) -> Pattern | Units:
         return NOfM(int(match[1]), int(match[2]))
     raise InputError(
         f"pruning.pattern is {text!r}, but it must be unstructured, N:M (such as 2:4), block:HxW (such as block:4x4), "
-        "row, column, neurons, heads, layers, hidden, experts or channels."
+        "row, column, neurons, heads, layers, hidden, experts, vocabulary or channels."
     )

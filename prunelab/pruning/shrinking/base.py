@@ -1,7 +1,7 @@
 """What removing whole units takes, whatever the unit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError
 from prunelab.core.precision import Compute
 from prunelab.core.progress import progress_bar
+from prunelab.models.batches import sample_count, sliced
+from prunelab.models.sampling import writes_text
 from prunelab.models.store import WeightStore
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.batches import own_share
+from prunelab.pruning.calibration.openings import openings
 from prunelab.pruning.calibration.segments import Segment, count_segments, walk
 from prunelab.pruning.journal import Journal
 from prunelab.pruning.methods.base import Ranking
@@ -49,9 +52,12 @@ class ShrinkingContext:
     seconds: dict[str, float] = field(default_factory=dict)
     show_progress: bool = False
 
-    def shared(self, targets: list[Target]) -> "ShrinkingContext":
+    def shared(self, targets: list[Target], with_openings: bool = False) -> "ShrinkingContext":
         """With this process's share of the batches, for work on those targets."""
         batches, compute = own_share(self.batches, replace(self.compute_for(targets), processes=self.journal.processes))
+        for short in openings(self.batches) if with_openings and writes_text(self.store.network) else ():
+            own = compute.processes.stretch(sample_count(short))
+            batches = [*batches, sliced(short, own.start, own.stop)] if own.start < own.stop else batches
         return replace(self, batches=batches, compute_for=lambda _: compute)
 
     @contextmanager
@@ -88,6 +94,12 @@ class Shrinker(ABC):
     @abstractmethod
     def cut(self, kept: Kept) -> None:
         """Remove all other units from the weights and the config."""
+
+    def limit_to(self, places: Collection[str]) -> None:  # noqa: B027
+        """To those that a stored run knew of, which an earlier release may have made."""
+
+    def finish(self, kept: Kept) -> None:  # noqa: B027
+        """After the cut, bring along whatever lies outside the network."""
 
     def counts(self) -> list[LayerCount]:
         now = self.units()

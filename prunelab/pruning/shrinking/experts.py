@@ -1,6 +1,7 @@
 """The experts of a mixture, ranked as in REAP (Lasby et al., 2025)."""
 
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,11 +14,13 @@ from torch.nn import functional
 from prunelab.compat.overrides import Interceptor
 from prunelab.models.batches import real_tokens, without_padding
 from prunelab.models.blueprint import ConfigChanges
+from prunelab.models.kinds import bare
 from prunelab.models.modes import method_replaced
 from prunelab.models.slicing import keep
-from prunelab.pruning.calibration.segments import IsolatedBlock
+from prunelab.models.targets import Target
+from prunelab.pruning.calibration.segments import Segment
 from prunelab.pruning.shrinking.base import Kept
-from prunelab.pruning.shrinking.units import RankedAhead, Transformer, UnavailableError
+from prunelab.pruning.shrinking.units import RankedAhead, Transformer, UnavailableError, highest
 
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
@@ -33,12 +36,16 @@ class Experts(RankedAhead):
         key = next((key for key in _COUNT_KEYS if getattr(config, key, None)), None)
         if key is None:
             raise UnavailableError("the model isn't a mixture of experts")
-        if (getattr(config, "n_group", None) or 1) > 1:
-            raise UnavailableError("the model's router chooses among groups of experts")
         self._key, self.size = key, getattr(config, key)
         routed = [getattr(config, name, None) or 1 for name in _TOP_K_KEYS]
-        self._least = max(max(each) if isinstance(each, list) else each for each in routed)
-        self.axes = {name: found[0] for name, found in model.blueprint.axes(self.changes(self.size + 1)).items()}
+        chosen = max(max(each) if isinstance(each, list) else each for each in routed)
+        # A router may first choose some groups, by the two best experts of each. All groups keep as many.
+        self._groups = getattr(config, "n_group", None) or 1
+        chosen_groups = getattr(config, "topk_group", None) or self._groups
+        self._least = self._groups * max(math.ceil(chosen / chosen_groups), 2 if self._groups > 1 else 1)
+        self.axes = {
+            name: found[0] for name, found in model.blueprint.axes(self.changes(self.size + self._groups)).items()
+        }
         self._holders = {
             model.owner(name): model.names[model.owner(name)] for name in self.axes if model.tensor(name).ndim == 3
         }
@@ -55,7 +62,19 @@ class Experts(RankedAhead):
         return {self._key: size}
 
     def sizes(self) -> list[int]:
-        return list(range(self.size, self._least - 1, -1))
+        return list(range(self.size, self._least - 1, -self._groups)) or [self.size]
+
+    def pick(self, scores: Tensor, size: int) -> list[int]:
+        by_group = enumerate(scores.view(self._groups, -1))
+        return [group * len(own) + each for group, own in by_group for each in highest(own, size // self._groups)]
+
+    def writers(self) -> dict[Target, str]:
+        """The matrices that give the experts' outputs, each with its place."""
+        found = {}
+        for holder, place in self._holders.items():
+            last = [name for name, weight in holder.named_parameters(recurse=False) if weight.ndim == 3][-1]
+            found[bare.Experts.of(f"{place}.{last}", holder)] = place
+        return {writer: place for writer, place in found.items() if writer.axis_is_known}
 
     def counts(self) -> dict[str, int]:
         return {place: tensors[0][0].shape[tensors[0][1]] for place, tensors in self._tensors.items()}
@@ -66,10 +85,10 @@ class Experts(RankedAhead):
                 each.detach().float().flatten(1).square().sum(1).cpu() for each in holder.parameters()
             )
 
-    def observe(self, segment: IsolatedBlock) -> None:
+    def observe(self, segment: Segment) -> None:
         """The mean, over the tokens that an expert gets, of its gate times the norm of its output."""
         processes = segment.compute.processes
-        for holder in (module for module in segment.module.modules() if module in self._holders):
+        for holder in (module for module in (segment.block or segment.module).modules() if module in self._holders):
             sums, tokens = torch.zeros(self.size), torch.zeros(self.size)
             for index, batch in enumerate(segment.batches):
                 for experts, norms in _routed(segment, index, holder):
@@ -108,8 +127,8 @@ class _Unrouted(Interceptor):
             return forward(*args, **kwargs)
 
     def call(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if func in (torch.topk, Tensor.topk) and args[0].shape[-1] == self._size:
-            return func(self._lowered(args[0]), *args[1:], **kwargs)
+        if func in (torch.topk, Tensor.topk) and self._size in (args[0].shape[-1], args[0].shape[1:].numel()):
+            return func(self._lowered(args[0].reshape(-1, self._size)).view(args[0].shape), *args[1:], **kwargs)
         output = func(*args, **kwargs)
         return self._lowered(output) if func is functional.linear and args[1].shape in self._routers else output
 
@@ -117,7 +136,7 @@ class _Unrouted(Interceptor):
         return scores.index_fill(-1, self._going.to(scores.device), _NEVER)
 
 
-def _routed(segment: IsolatedBlock, index: int, holder: nn.Module) -> list[tuple[Tensor, Tensor]]:
+def _routed(segment: Segment, index: int, holder: nn.Module) -> list[tuple[Tensor, Tensor]]:
     """For each of a token's choices, the expert and the norm of what it adds."""
     found = []
 

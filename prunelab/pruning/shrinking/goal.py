@@ -13,7 +13,7 @@ from prunelab.core.errors import InputError, check_choice
 from prunelab.models.batches import call, moved, prediction
 from prunelab.models.modes import evaluating, without_cache
 
-UnitName = Literal["neurons", "heads", "layers", "hidden", "experts", "channels"]
+UnitName = Literal["neurons", "heads", "layers", "hidden", "experts", "vocabulary", "channels"]
 SLACK = {"parameters": 0.02, "latency": 0.05}  # how far under the target is near enough, as a share of it
 _LEAST_ROUNDS, _LEAST_SECONDS = 5, 0.5
 
@@ -25,7 +25,7 @@ class Shrinking:
     Args:
         parameters: Keep at most this share of the parameters.
         latency: Take at most this share of the time for a batch of calibration data, as timed on this machine.
-        units: The kinds that may go. By default, all that the model can lose.
+        units: The kinds that may go. By default, all that the model can lose, except for its vocabulary.
     """
 
     parameters: float | None = None
@@ -72,14 +72,17 @@ class Goal(Shrinking):
         )
 
 
-def latency_share(smaller: nn.Module, dense: nn.Module, batch: Any, device: torch.device) -> float:
+def latency_share(
+    smaller: nn.Module, dense: nn.Module, batch: Any, device: torch.device, smaller_batch: Any | None = None
+) -> float:
     """The median ratio of forward passes taken in turn, so that a busy machine slows both alike."""
-    batch, ratios = moved(batch, device), list[float]()
+    batches = {smaller: moved(batch if smaller_batch is None else smaller_batch, device), dense: moved(batch, device)}
+    ratios: list[float] = []
 
     def seconds(network: nn.Module) -> float:
         with evaluating(network), without_cache(network):
             start = time.perf_counter()
-            prediction(call(network, batch)).flatten()[0].item()  # reading a value waits for an accelerator
+            prediction(call(network, batches[network])).flatten()[0].item()  # reading a value waits for an accelerator
             return time.perf_counter() - start
 
     seconds(smaller)

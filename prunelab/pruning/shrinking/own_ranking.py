@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from prunelab.compat.torch import tree_map_only
 from prunelab.core.errors import InputError
+from prunelab.core.notes import note
 from prunelab.core.progress import progress_bar
 from prunelab.models.batches import first_samples, moved
 from prunelab.models.modes import method_replaced
@@ -39,7 +40,9 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
             f"{type(method).__name__} ranks units, so its `needs` are of inputs or of the loss's gradient."
         )
     owners: dict[Tensor, Target] = {layer.weight: layer for layer in model.layers(model.names)}
-    groups = {reader: (unit, unit.matrices(reader)) for unit in units for reader in unit.readers}
+    groups = {reader: (unit, unit.matrices(reader)) for unit in units for reader in unit.readers if not reader.routed}
+    if not groups:
+        return {}
     layers = model.layers(owners[weight].module for _, matrices in groups.values() for weight in matrices)
     context = context.shared(layers) if needs.can_share else context
     calibration = Calibration(context.store.network, context.batches, context.loss)
@@ -61,7 +64,9 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
             if reader.weight in seen:
                 inputs = statistics(reader.weight)
                 given = UnitWeights(unit.name, reader.matrix(), inputs, unit.sum_inputs, partial(summed, unit, reader))
-                ranked[reader] = Ranked(_checked(method, method.score_units(given), unit), method.stand_in(inputs))
+                ranked[reader] = Ranked(
+                    _checked(method, method.score_units(given), unit.count_in(reader)), method.stand_in(inputs)
+                )
                 inputs.report(reader.name)
 
     if not needs.inputs:
@@ -73,9 +78,9 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
     return ranked
 
 
-def _checked(method: UnitMethod, scores: Tensor, unit: Width) -> Tensor:
-    if scores.shape != (unit.size,) or not scores.isfinite().all():
-        raise ValueError(f"{type(method).__name__}.score_units must return {unit.size} finite scores.")
+def _checked(method: UnitMethod, scores: Tensor, count: int) -> Tensor:
+    if scores.shape != (count,) or not scores.isfinite().all():
+        raise ValueError(f"{type(method).__name__}.score_units must return {count} finite scores.")
     return scores
 
 
@@ -84,7 +89,10 @@ def choose_layers(method: UnitMethod, layers: Layers, size: int, context: Shrink
     kept = sorted(set(range(layers.size)) - set(method.choose_layers(_Stack(layers, context), layers.size - size)))
     if len(kept) != size:
         raise ValueError(f"{type(method).__name__}.choose_layers must return {layers.size - size} different blocks.")
-    return kept
+    possible = layers.pick(torch.isin(torch.arange(layers.size), torch.tensor(kept)).int(), size)
+    if possible != kept:
+        note(f"{type(method).__name__} chose blocks that the model's config can't do without, so others went")
+    return possible
 
 
 class _Stack(Stack):
@@ -129,10 +137,10 @@ class _Stack(Stack):
         for candidate in candidates:
             forwards: dict[nn.Module, Callable[..., Any]] = {}
             for index, block in enumerate(self._blocks):
-                if index < candidate:
-                    forwards[block] = partial(_copied, outputs[block])
-                elif index == candidate or index in removed:
+                if index == candidate or index in removed:
                     forwards[block] = partial(passed_on, outputs[block])
+                elif index < candidate and self._layers.are_alike:  # others may hand on more than their outputs
+                    forwards[block] = partial(_copied, outputs[block])
             with method_replaced("forward", forwards), self._compute.forward():
                 losses.append(float(self._context.loss(batch)))
         return losses

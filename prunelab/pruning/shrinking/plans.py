@@ -15,6 +15,7 @@ _POWERS = (1.0, 3.0)  # harm grows at least in step with what is removed, and tw
 class Plans:
     """Attributes:
     options: The sizes that each kind may have, from the most to the least.
+    harms: What each of those should cost in KL divergence.
     savings: For each kind, the share of the cost that goes with each share of the parameters. 1 unless timed.
     """
 
@@ -32,7 +33,7 @@ class Plans:
         }
         self.dense: Sizes = {kind.name: kind.size for kind in kinds}
         self.savings = dict.fromkeys(self.kinds, 1.0)
-        self._harms = {name: np.zeros(len(sizes)) for name, sizes in self.options.items()}
+        self.harms = {name: np.zeros(len(sizes)) for name, sizes in self.options.items()}
 
     def parameters(self, sizes: Sizes) -> float:
         rows = [self._shares[name][self.options[name].index(size)] for name, size in sizes.items()]
@@ -52,7 +53,7 @@ class Plans:
         (near, low), (far, high) = ((size - sizes[name], max(harm, 1e-9)) for sizes, harm in (probes[0], probes[-1]))
         power = np.clip(math.log(high / low) / math.log(far / near), *_POWERS) if far > near else _POWERS[0]
         removed = (size - np.array(self.options[name])) / near
-        self._harms[name] = low * np.maximum(removed, removed**power)
+        self.harms[name] = low * np.maximum(removed, removed**power)
 
     def costs(self) -> np.ndarray:
         """For every combination, with an axis for each kind."""
@@ -64,7 +65,7 @@ class Plans:
 
     def within(self, budget: float, slack: float, names: Sequence[str]) -> Sizes | None:
         """The least harm from those kinds, by preference at no more than `slack` under the budget."""
-        costs, harms = self.costs(), sum(np.ix_(*(self._harms[name] for name in self.kinds)))
+        costs, harms = self.costs(), sum(np.ix_(*(self.harms[name] for name in self.kinds)))
         own = tuple(slice(None) if name in names else slice(1) for name in self.kinds)
         costs, harms = costs[own], np.asarray(harms)[own]
         order = np.lexsort((-costs.flatten(), harms.flatten(), costs.flatten() < budget - slack))

@@ -18,15 +18,16 @@ from prunelab.core.paging import is_spilled, spilling
 from prunelab.core.precision import HALF_DTYPES, is_out_of_memory
 from prunelab.models.batches import call, first_tensor, leading, moved, prediction
 from prunelab.models.blocks import find_blocks
+from prunelab.models.blueprint import differing_setting
 from prunelab.models.modes import calibrating, device_of
 from prunelab.models.store import sharing_copy
+from prunelab.models.token_ids import ids_in
 from prunelab.pruning.shrinking.base import Kept
 from prunelab.pruning.shrinking.units import Transformer, UnavailableError, Unit
 
 PlanCheck = Callable[[nn.Module], str | None]  # why a later step couldn't take a smaller model, if it couldn't
 _TOKENS = 24
 _TOLERANCE = 2e-3
-_HARMLESS = re.compile(r"^_|drop|^p$|^training$|layer_(id|idx|index|num|number)$|^(layer|block)_?(id|idx)?$")
 
 
 class Proof:
@@ -45,21 +46,23 @@ class Proof:
     def fault(self, kinds: Sequence[Unit], kept: Kept) -> str | None:
         """What goes wrong when a copy keeps only those units. The model itself doesn't change."""
         kinds = [kind for kind in kinds if kind.counts().keys() <= kept.keys()]
-        whole = any(kind.name == "hidden" for kind in kinds)  # the head reads those too
+        whole = any(kind.reaches_head for kind in kinds)
         try:
             with spilling(any(map(is_spilled, self._model.parameters()))):
                 twin = Transformer(sharing_copy(self._network))  # cutting replaces tensors, and writes to none
-                for kind in [type(kind)(twin) for kind in kinds]:
+                for kind in [kind.on(twin) for kind in kinds]:
                     kind.cut(kept)
             reloaded = twin.blueprint.built({})
             fault = _rebuilding_fault(twin.model, reloaded) or (self._check_plan and self._check_plan(twin.model))
             if fault or self._batch is None:
                 return fault
+            batch = smaller_batch = self._batch
             with ExitStack() as silence:
                 for kind in kinds:
                     silence.enter_context(kind.silenced(kept))
-                expected = self._outputs(self._model, whole)
-            found = [self._outputs(each, whole) for each in (twin.model, _filled(reloaded, twin.model))]
+                    batch, smaller_batch = kind.before_and_after(batch, kept) or (batch, smaller_batch)
+                expected = self._outputs(self._model, batch, whole)
+            found = [self._outputs(each, smaller_batch, whole) for each in (twin.model, _filled(reloaded, twin.model))]
         except Exception as error:  # a model's own code fails in its own ways
             if is_out_of_memory(error) or isinstance(error, OSError):
                 raise
@@ -71,16 +74,15 @@ class Proof:
         return None
 
     def _runs_on(self, batch: Any) -> bool:
-        self._batch = batch
         try:
-            return bool(self._outputs(self._model, whole=False).isfinite().all())
+            return bool(self._outputs(self._model, batch, whole=False).isfinite().all())
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             return False
 
-    def _outputs(self, model: Any, whole: bool) -> Tensor:
-        batch = moved(self._batch, device_of(model))
+    def _outputs(self, model: Any, batch: Any, whole: bool) -> Tensor:
+        batch = moved(batch, device_of(model))
         with calibrating(model), _Widened(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # some models hide random patches even in eval mode
             return (prediction(call(model, batch)) if whole else first_tensor(call(model.base_model, batch))).float()
@@ -92,6 +94,7 @@ def _candidates(model: Any, batch: Any | None) -> Iterator[Any]:
     vocabulary = getattr(config, "vocab_size", None) or 1
     length = min(_TOKENS, max(2, (getattr(config, "max_position_embeddings", None) or _TOKENS) // 2))
     tokens = torch.randint(min(3, vocabulary - 1), vocabulary, (1, length), generator=generator)
+    tokens[torch.isin(tokens, torch.tensor(sorted(ids_in(model.config)), dtype=torch.long))] = vocabulary // 2
     side = getattr(config, "image_size", None)
     shapes = {
         "pixel_values": (1, getattr(config, "num_channels", 3), *[side if isinstance(side, int) else 224] * 2),
@@ -115,12 +118,10 @@ def _rebuilding_fault(cut: nn.Module, reloaded: nn.Module | None) -> str | None:
             return f"the config would give {name} another shape than it is left with"
     # A window or a scale that follows from a block's place may not show on a short input.
     names = {module: name for name, module in reloaded.named_modules()}
-    for module in (module for block in find_blocks(reloaded) for module in block.modules()):
-        twin = vars(cut.get_submodule(names[module]))
-        for key, value in vars(module).items():
-            is_setting = isinstance(value, int | float | str | None) and not _HARMLESS.search(key)
-            if is_setting and twin.get(key, value) != value:
-                return f"the config would give {names[module]} another {key} than it has"
+    for block in find_blocks(reloaded):
+        found = differing_setting(block, cut.get_submodule(names[block]))
+        if found:
+            return f"the config would give {f'{names[block]}.{found[0]}'.rstrip('.')} another {found[1]} than it has"
     return None
 
 

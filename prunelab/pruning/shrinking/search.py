@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,29 +12,26 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note, unreported
 from prunelab.core.progress import say
-from prunelab.models.batches import pieces, split_by_tokens
 from prunelab.models.modes import calibrating
 from prunelab.models.scope import model_to_shrink
 from prunelab.models.store import WeightStore, twin_of
-from prunelab.pruning.learning.inputs import token_count, within
-from prunelab.pruning.learning.teacher import Teacher
 from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
 from prunelab.pruning.shrinking.channel_search import ChannelSearch
 from prunelab.pruning.shrinking.goal import SLACK, Goal, latency_share, parameter_count
+from prunelab.pruning.shrinking.judge import Judge
 from prunelab.pruning.shrinking.plans import Plans
 from prunelab.pruning.shrinking.proof import PlanCheck, Proof
 from prunelab.pruning.shrinking.rehearsal import copy_of
 from prunelab.pruning.shrinking.solver import Sizes, Solver, rank
-from prunelab.pruning.shrinking.transformer import KINDS, TransformerShrinker
-from prunelab.pruning.shrinking.units import RankedAhead, Transformer, UnavailableError
+from prunelab.pruning.shrinking.transformer import KINDS, USUAL_KINDS, TransformerShrinker
+from prunelab.pruning.shrinking.units import Transformer, UnavailableError
+from prunelab.pruning.shrinking.vocabulary import Text, Vocabulary
 
-_TRIAL_TOKENS = 4096  # or twice the widest layer's inputs
-_JUDGING_TOKENS = 2048
 _TIMINGS = 4
 
 
 def shrinker_for_goal(
-    store: WeightStore, goal: Goal, batch: Any, multiple: int, check_plan: PlanCheck | None
+    store: WeightStore, goal: Goal, batch: Any, multiple: int, check_plan: PlanCheck | None, text: Text | None
 ) -> Shrinker:
     if goal.latency and store.by_blocks:
         raise InputError("shrink.latency times the whole model on the device. Set model.offload to none.")
@@ -44,19 +40,21 @@ def shrinker_for_goal(
         not goal.allowed and (model is None or model.config.model_type == "resnet")
     ):
         return ChannelSearch(store.network, goal, batch, multiple)
-    return UnitSearch(store.network, goal, multiple, batch, check_plan)
+    return UnitSearch(store.network, goal, multiple, batch, check_plan, text)
 
 
 class UnitSearch(TransformerShrinker):
     """Each kind is tried alone at two sizes. The mixture that should then do the least harm is tried too."""
 
-    def __init__(self, network: nn.Module, goal: Goal, multiple: int, batch: Any, check_plan: PlanCheck | None) -> None:
+    def __init__(
+        self, network: nn.Module, goal: Goal, multiple: int, batch: Any, check_plan: PlanCheck | None, text: Text | None
+    ) -> None:
         if "channels" in (goal.units or ()):
             raise InputError("shrink.units has channels, which are for convolutional networks, beside other kinds.")
         kinds, reasons, self.goal = [], {}, goal
-        for name in (name for name in KINDS if name in (goal.allowed or KINDS)):
+        for name in (name for name in KINDS if name in (goal.allowed or USUAL_KINDS)):
             try:
-                kind = KINDS[name](Transformer(network))
+                kind = KINDS[name](Transformer(network, text))
                 if not hasattr(self, "proof"):  # it runs the model, and one serves every kind
                     self.proof = Proof(network, batch, check_plan)
                 self.proof.check(kind, kind.trial_size())
@@ -71,6 +69,7 @@ class UnitSearch(TransformerShrinker):
         super().__init__(network, 1 - goal.share, kinds)
         self.notes += [f"shrink removed no {name}, as {why}" for name, why in reasons.items() if "mixture" not in why]
         self.plans = Plans(kinds, multiple)
+        self._vocabulary = next((kind for kind in kinds if isinstance(kind, Vocabulary)), None)
         self._outside = 1 - parameter_count(self.model.model) / parameter_count(network)  # such as a head of one's own
         if goal.parameters and (least := self._parameter_share(self.plans.smallest())) > goal.parameters:
             raise goal.out_of_reach(least, list(self.plans.kinds))
@@ -97,7 +96,7 @@ class UnitSearch(TransformerShrinker):
             probe = plans.alone(name, 1 - goal.share)
             plans.savings[name] = max(0.01, (1 - self._latency(probe)) / (1 - plans.parameters(probe)))
         if len(names) > 1:
-            self._record_dense()
+            self._judge = Judge(self.model, self._context)
             probes = {}
             for name in names:
                 far = plans.alone(name, 1 - goal.share)
@@ -105,6 +104,8 @@ class UnitSearch(TransformerShrinker):
             self._try_each([sizes for pair in probes.values() for sizes in pair])
             for name, pair in probes.items():
                 plans.learn_harm(name, [(sizes, self._harm(sizes)) for sizes in pair])
+            if self._vocabulary:
+                plans.harms[Vocabulary.name] = self._vocabulary.harms(plans.options[Vocabulary.name])
         # The best kind alone is a finalist too, so that a mixture has to earn its place.
         singles = [trial for trial in self._trials if self._cost(trial["sizes"]) <= goal.share + SLACK["latency"]]
         best = min(singles, key=lambda trial: trial["harm"])["sizes"] if singles else plans.dense
@@ -145,36 +146,21 @@ class UnitSearch(TransformerShrinker):
         if key not in self._latencies:
             store, batch = self._context.store, self._context.batches[0]
             twin = replace(store, network=copy_of(self.network))
-            kinds = self._kinds_of(twin.network)
+            kinds, smaller_batch = self._kinds_of(twin.network), batch
             for kind in kinds:  # which units go makes no difference to the time
                 quickest = replace(self._context, ranking="weights", method=None, refit=False)
                 kept = Solver(kind.model, [kind], sizes, quickest).solve()
                 if kept:
                     kind.cut(kept)
+                    batch, smaller_batch = kind.before_and_after(batch, kept) or (batch, smaller_batch)
             with store.whole(), twin.whole():
-                share = latency_share(twin.network, self.network, batch, store.device)
+                share = latency_share(twin.network, self.network, batch, store.device, smaller_batch)
             self._latencies[key] = self._context.journal.processes.first(share)
         return self._latencies[key]
 
     def _kinds_of(self, twin: nn.Module) -> list[Any]:
-        kinds = [type(kind)(Transformer(twin)) for kind in self.kinds]
-        for own, other in zip(self.kinds, kinds, strict=True):
-            if isinstance(own, RankedAhead):
-                cast(RankedAhead, other).scores = deepcopy(own.scores)
-        return kinds
-
-    def _record_dense(self) -> None:
-        """Harm is judged on samples that the trials aren't fitted to, if there are two or more."""
-        context, layers = self._context, self.model.layers(self.model.names)
-        batches = context.batches if len(context.batches) > 1 else pieces(context.batches[0], 1)
-        batches = list(split_by_tokens(batches, _JUDGING_TOKENS // 4))
-        judging = list(within(batches[::-1], min(_JUDGING_TOKENS, sum(map(token_count, batches)) // 4)))
-        tokens = max(_TRIAL_TOKENS, 2 * max(layer.shape[1] for layer in layers))
-        self._fitting = list(within(batches[: -len(judging)] or batches, tokens))
-        self._compute = context.compute_for(self.model.landmarks())
-        with context.store.whole():
-            self._teacher = Teacher(self.network, [], set(self.network.modules()), batches[0], self._compute)
-            self._recorded = [self._teacher.record(batch, Tensor.cpu) for batch in judging]
+        model = Transformer(twin)
+        return [kind.on(model) for kind in self.kinds]
 
     def _harm(self, sizes: Sizes) -> float:
         """The KL divergence from the dense model, after a short refit."""
@@ -199,13 +185,16 @@ class UnitSearch(TransformerShrinker):
             say(f"Searching: with {smaller}, {self._cost(sizes):.1%} of the {self.goal.measure}, KL {harm:.3f}")
 
     def _try(self, sizes: Sizes) -> dict[str, Tensor]:
-        twin = replace(self._context.store, network=twin_of(self.network))
-        context = ShrinkingContext(twin, self._fitting, lambda _: self._compute, "error", True, self._context.loss)
+        """A smaller vocabulary can't be judged on the same tokens, so its harm is estimated, and added."""
+        estimate = self._vocabulary.harms([sizes[Vocabulary.name]])[0] if self._vocabulary else 0.0
+        sizes = {name: self.plans.dense[name] if name == Vocabulary.name else size for name, size in sizes.items()}
+        if sizes == self.plans.dense:
+            return {"harm": torch.tensor(estimate, dtype=torch.float64)}
+        twin, judge = replace(self._context.store, network=twin_of(self.network)), self._judge
+        context = ShrinkingContext(twin, judge.fitting, lambda _: judge.compute, "error", True, self._context.loss)
         with unreported(), calibrating(twin.network):
             shrinker = TransformerShrinker(twin.network, 0, kinds := self._kinds_of(twin.network))
             shrinker.cut(Solver(kinds[0].model, kinds, sizes, context).solve())
-            self._teacher.network = twin.network
             with twin.whole():
-                harm = sum(float(self._teacher.loss(record, 0)) for record in self._recorded) / len(self._recorded)
-        self._teacher.network = self.network
-        return {"harm": torch.tensor(harm, dtype=torch.float64)}
+                harm = judge.harm(twin.network)
+        return {"harm": torch.tensor(harm + estimate, dtype=torch.float64)}

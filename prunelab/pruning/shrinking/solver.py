@@ -1,18 +1,19 @@
 """Choose a transformer's units for given sizes, and fit what survives to the dense model, a block at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.core.distributed import Tensors
-from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.progress import timing
-from prunelab.models.blocks import find_blocks
 from prunelab.models.scope import find_scope
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.dense_targets import aim_at_dense
@@ -25,17 +26,24 @@ from prunelab.pruning.methods.unit_method import UnitMethod
 from prunelab.pruning.reconstruction import reconstruct
 from prunelab.pruning.shrinking.base import Kept, ShrinkingContext
 from prunelab.pruning.shrinking.depth import Layers
+from prunelab.pruning.shrinking.experts import Experts
 from prunelab.pruning.shrinking.hidden import Hidden
 from prunelab.pruning.shrinking.least_squares import refit, removal_costs
+from prunelab.pruning.shrinking.mixture_refit import refit_experts
+from prunelab.pruning.shrinking.neurons import Neurons
 from prunelab.pruning.shrinking.own_ranking import choose_layers, rank_widths
 from prunelab.pruning.shrinking.units import RankedAhead, Transformer, UnavailableError, Unit
-from prunelab.pruning.shrinking.width import Neurons, Width
+from prunelab.pruning.shrinking.vocabulary import Vocabulary
+from prunelab.pruning.shrinking.width import Width
 
 Sizes = Mapping[str, int]  # how many of each kind of unit stay
 
 
 def rank(units: Sequence[Unit], context: ShrinkingContext) -> None:
     """The kinds that are ranked on the dense model."""
+    for unit in units:
+        if isinstance(unit, Vocabulary):
+            unit.rank_by_predictions(context)
     ahead = [unit for unit in units if isinstance(unit, RankedAhead)]
     if context.ranking == "weights":
         for unit in ahead:
@@ -45,7 +53,7 @@ def rank(units: Sequence[Unit], context: ShrinkingContext) -> None:
         with context.shared(landmarks).walk(landmarks, False) as segments:
             for segment in segments:
                 for unit in ahead:
-                    unit.observe(_isolated(segment, unit))
+                    unit.observe(segment)
 
 
 @dataclass
@@ -60,131 +68,168 @@ class Solver:
 
     def __post_init__(self) -> None:
         self.units = [unit for unit in self.units if self.sizes[unit.name] < unit.size]
-        self.widths = {reader.module: unit for unit in self.units if isinstance(unit, Width) for reader in unit.readers}
+        widths = [unit for unit in self.units if isinstance(unit, Width)]
+        self.readers = {reader: unit for unit in widths for reader in unit.readers}
+        self._unit_of = {reader.weight: unit for reader, unit in self.readers.items()}
         self.layers = next((unit for unit in self.units if isinstance(unit, Layers)), None)
         self.hidden = next((unit for unit in self.units if isinstance(unit, Hidden)), None)
-        self.importance, self._differs = Importance(), bool(self.widths or self.hidden)
+        self.experts = next((unit for unit in self.units if isinstance(unit, Experts)), None)
+        self._writers = self.experts.writers() if self.experts else {}
+        self._by_part: dict[str, dict[int, list[int]]] = defaultdict(dict)
+        self.importance, self._differs = Importance(), bool(widths or self.hidden or self.experts)
 
     def solve(self) -> Kept:
         context = self.context
         for unit in self.units:
-            if isinstance(unit, RankedAhead):
-                self.kept |= unit.chosen(self.sizes[unit.name])
-            elif isinstance(unit, Width) and context.ranking == "weights":
-                self.kept |= {each.name: self._picked(unit, unit.weight_squares(each)) for each in unit.readers}
+            self.kept |= unit.chosen(self.sizes[unit.name])
+        for reader, unit in self.readers.items() if context.ranking == "weights" else ():
+            self.kept[reader.name] = self._picked(reader, unit.weight_squares(reader))
         if context.method:
             self._choose_with(context.method)
+        unranked = [reader for reader in self.readers if reader.name not in self.kept]
         if context.refit and (self._differs or self.layers):
-            targets, journal = self._refitted(), context.journal.part("refit")
-            self.kept, context = journal.processes.first(self.kept), context.shared(targets)
-            if context.weigh_outputs and not (context.reconstruction or (self.widths and context.ranking == "error")):
-                note("pruning.weigh_outputs was ignored. It needs reconstruction, or ADMM on neurons or heads")
-            elif context.weigh_outputs:
-                self.importance = measure_importance(
-                    context.store, targets, context.batches, context.compute_for(targets), journal
-                )
-            with context.walk(targets, True) as segments:
-                for index, segment in enumerate(segments):
-                    if self._prepare(segment):
-                        chosen = journal.change_once(index, segment, None, partial(self._refit, segment))
-                        self.kept |= {name: units.tolist() for name, units in chosen.items()}
-        elif self.widths and context.ranking in ("activations", "error"):
-            readers = self.model.layers(self.widths)
-            with context.shared(readers).walk(readers, False) as segments:
+            self._refit_blocks()
+        elif unranked:
+            with context.shared(unranked, context.ranking == "error").walk(self._in_order(unranked), False) as segments:
                 for segment in segments:
                     self._slice(segment)
-        for unit in (unit for unit in self.units if isinstance(unit, Width)):
-            for reader in (reader for reader in unit.readers if reader.name not in self.kept):  # its block goes
-                self.kept[reader.name] = self._picked(unit, torch.ones(unit.size))
+        for reader in (reader for reader in self.readers if reader.name not in self.kept):  # its block goes
+            self._settle(reader)
         return self.kept
 
     def _choose_with(self, method: UnitMethod) -> None:
         context, widths = self.context, [unit for unit in self.units if isinstance(unit, Width)]
         if self.layers:
             self.kept[self.layers.place] = choose_layers(method, self.layers, self.sizes[self.layers.name], context)
+        if any(reader.routed for reader in self.readers):
+            note(f"{type(method).__name__} ranks plain MLPs, so experts' neurons were ranked by their activations")
         for reader, ranked in rank_widths(method, widths, context).items() if widths else ():
-            unit, bias = self.widths[reader.module], getattr(reader.module, "bias", None)
-            self.kept[reader.name] = self._picked(unit, ranked.scores)
+            bias = getattr(reader.module, "bias", None)
+            self.kept[reader.name] = self._picked(reader, ranked.scores)
             if ranked.stand_in is not None and bias is not None and not context.refit:
                 constants = ranked.stand_in.to(bias.device, copy=True)
-                constants[unit.features(self.kept[reader.name])] = 0
+                constants[self.readers[reader].features(self.kept[reader.name])] = 0
                 bias.detach().add_(reader.matrix() @ constants)
 
+    def _refit_blocks(self) -> None:
+        targets, journal = self._refitted(), self.context.journal.part("refit")
+        self.kept = journal.processes.first(self.kept)
+        context = self.context.shared(
+            targets, with_openings=self.context.ranking == "error"
+        )  # the others are baselines
+        if context.weigh_outputs and not (context.reconstruction or (self.readers and context.ranking == "error")):
+            note("pruning.weigh_outputs was ignored. It needs reconstruction, or ADMM on neurons or heads")
+        elif context.weigh_outputs:
+            compute = context.compute_for(targets)
+            self.importance = measure_importance(context.store, targets, context.batches, compute, journal)
+        with context.walk(targets, True) as segments:
+            for index, segment in enumerate(segments):
+                if self._prepare(segment):
+                    chosen = journal.change_once(index, segment, None, partial(self._refit, segment))
+                    self.kept |= {name: units.tolist() for name, units in chosen.items()}
+
     def _refitted(self) -> list[Target]:
+        model = self.model
         if self.context.every_layer or self.context.reconstruction or self.hidden:
-            inside = {module for block in find_blocks(self.model.model) for module in block.modules()}
-            return self.model.layers(t.module for t in find_scope(self.model.model).targets if t.module in inside)
-        try:
-            narrowing = [reader.module for reader in Neurons(self.model).readers]
-        except UnavailableError:
-            narrowing = []
-        return self.model.layers([*self.model.attention_outputs(), *narrowing]) or self.model.landmarks()
+            inside = {module for block in model.blocks for module in block.modules()}
+            plain = model.layers(each.module for each in find_scope(model.model).targets if each.module in inside)
+        else:
+            try:
+                narrowing = [reader.module for reader in Neurons(model).readers]
+            except UnavailableError:
+                narrowing = []
+            plain = model.layers([*model.attention_outputs(), *narrowing]) or model.landmarks()
+        routed = {each.weight: each for each in (*self.readers, *self._writers) if each.routed}
+        return self._in_order([*plain, *routed.values()])
+
+    def _in_order(self, targets: list[Target]) -> list[Target]:
+        places = {module: place for place, module in enumerate(self.model.names)}
+        return sorted(targets, key=lambda target: places[target.module])
 
     def _prepare(self, segment: Segment) -> bool:
         """Take from the block's run what is gone. True if there is something to make up for."""
-        if (
-            self.layers
-            and self.layers.blocks.index(_isolated(segment, self.layers).module) not in self.kept[self.layers.place]
-        ):
-            cast(IsolatedBlock, segment).bypassed = self._differs = True
+        layers, alone = self.layers, isinstance(segment, IsolatedBlock)
+        if layers and layers.blocks.index(cast(nn.Module, segment.block)) not in self.kept[layers.place]:
+            if isinstance(segment, IsolatedBlock):
+                segment.bypassed = True
+            self._differs = True
             return False
-        if self.hidden:
-            _isolated(segment, self.hidden).silence(self.hidden.going(self.kept))
+        if self.hidden and isinstance(segment, IsolatedBlock):
+            segment.silence(self.hidden.going(self.kept))
+        segment.altered = partial(self._silenced, [self.experts] if alone else [self.experts, layers, self.hidden])
         return self._differs  # each block after a gap makes up for what the stream lacks
+
+    @contextmanager
+    def _silenced(self, units: Sequence[Unit | None]) -> Iterator[None]:
+        with ExitStack() as silence:
+            for unit in filter(None, units):
+                silence.enter_context(unit.silenced(self.kept))
+            yield
 
     def _refit(self, segment: Segment) -> Tensors:
         """Gives the units that stay in the block."""
         vectors = [each for each in segment.own_parameters() if each.ndim == 1]
         if self.hidden:
             self.hidden.zero(vectors, self.kept)
-        for problem in (each for _, problems in aim_at_dense(segment, trace(segment)) for each in problems):
+        layout = trace(segment, self._parts(segment))
+        for problem in (each for _, problems in aim_at_dense(segment, layout) for each in problems):
             target, aim, inputs = problem.target, problem.aim().float(), problem.inputs
             with timing(self.context.seconds, "prune"):
                 refit(target, aim, inputs, self._columns(target, aim, inputs))
                 if self.hidden:
                     self.hidden.zero(target.parameters(), self.kept)
             inputs.report(target.name)
-        if self.context.reconstruction:
-            (masks := Masks()).cover(nn.Module(), segment.targets)
-            metric = self.importance.of_block(segment.block, segment.compute.device)
-            with timing(self.context.seconds, "prune"):
-                if not reconstruct(segment, masks, self.context.reconstruction, metric):
-                    note(
-                        "Reconstruction raised the block's error, so it was undone", *(t.name for t in segment.targets)
-                    )
-            if self.hidden:
-                self.hidden.zero(vectors, self.kept)
-        return {each.name: torch.tensor(self.kept[each.name]) for each in segment.targets if each.name in self.kept}
+        with timing(self.context.seconds, "prune"):
+            for writer, place in self._writers.items():
+                if any(target.weight is writer.weight for target in segment.targets):
+                    refit_experts(segment, writer, self.kept[place])
+            if self.context.reconstruction:
+                (masks := Masks()).cover(nn.Module(), segment.targets)
+                reconstruct(segment, masks, self.context.reconstruction, self.importance)
+        if self.hidden:
+            self.hidden.zero(vectors, self.kept)
+        readers = [target for target in segment.targets if target.weight in self._unit_of]
+        return {reader.name: torch.tensor(self._settle(reader)) for reader in readers}
+
+    def _parts(self, segment: Segment) -> list[Target]:
+        """The plain layers, and of those experts that lose neurons, each one that stays."""
+        parts = [target for target in segment.targets if not target.routed]
+        for target in (target for target in segment.targets if target.routed and target.weight in self._unit_of):
+            staying = self.kept.get(self.model.names[target.module], range(len(target.parts())))
+            parts += [part for index, part in enumerate(target.parts()) if index in staying]
+        return parts
 
     def _slice(self, segment: Segment) -> None:
         needs = Statistic.INPUT_GRAM if self.context.ranking == "error" else Statistic.INPUT_NORM
-        for target, inputs in gather(segment, trace(segment), needs):
+        for target, inputs in gather(segment, trace(segment, self._parts(segment)), needs):
             survivors = self._columns(target, target.matrix().float(), inputs)
             zeroed = torch.zeros_like(target.matrix())  # so that the next block is ranked on what it will really get
             zeroed[:, survivors] = target.matrix()[:, survivors]
             target.assign(zeroed)
 
-    def _columns(self, target: Target, aim: Tensor, inputs: InputStatistics) -> list[int] | None:
-        unit = self.widths.get(target.module)
+    def _columns(self, part: Target, aim: Tensor, inputs: InputStatistics) -> list[int] | None:
+        unit = self._unit_of.get(part.weight)
         if unit is None:
             return None
-        if target.name not in self.kept:
-            if self.context.ranking == "error":
-                going = unit.size - self.sizes[unit.name]
-                scores = removal_costs(aim, inputs, self.importance.of_layer(target), unit.span, going)
-            else:
-                scores = unit.sum_inputs(inputs.norm.square())
-            self.kept[target.name] = self._picked(unit, scores)
-        return unit.features(self.kept[target.name])
+        index, staying = getattr(part, "index", None) or 0, unit.staying(part, self.sizes[unit.name])
+        if part.name in self.kept:
+            return unit.features(self.kept[part.name][index * staying :][:staying])
+        if self.context.ranking == "error":
+            going = unit.count_in(part) - staying
+            scores = removal_costs(aim, inputs, self.importance.of_layer(part), unit.span, going)
+        else:
+            scores = unit.sum_inputs(inputs.norm.square())
+        self._by_part[part.name][index] = self._picked(part, scores)
+        return unit.features(self._by_part[part.name][index])
 
-    def _picked(self, unit: Width, scores: Tensor) -> list[int]:
-        return unit.pick(scores.cpu(), self.sizes[unit.name])
+    def _settle(self, reader: Target) -> list[int]:
+        """Join what its parts keep. One that wasn't ranked is going, so any of its units will do."""
+        if reader.name not in self.kept:
+            chosen, anything = self._by_part[reader.name], torch.ones(self._unit_of[reader.weight].count_in(reader))
+            by_part = (chosen.get(index) or self._picked(reader, anything) for index in range(len(reader.parts())))
+            self.kept[reader.name] = list(chain.from_iterable(by_part))
+        return self.kept[reader.name]
 
-
-def _isolated(segment: Segment, unit: Unit) -> IsolatedBlock:
-    if not isinstance(segment, IsolatedBlock):
-        raise InputError(
-            f"Removing {unit.name} needs the blocks to run alone, which they can't on this calibration data. "
-            f"Remove other units, or use pruning.pattern={unit.name} with Magnitude and pruning.refit=false."
-        )
-    return segment
+    def _picked(self, reader: Target, scores: Tensor) -> list[int]:
+        unit = self._unit_of[reader.weight]
+        return unit.pick_in(reader, scores, self.sizes[unit.name])

@@ -1,9 +1,10 @@
 """A transformer, and what all its kinds of unit have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,13 @@ from prunelab.models.blocks import find_blocks
 from prunelab.models.blueprint import Blueprint, ConfigChanges
 from prunelab.models.scope import model_to_shrink
 from prunelab.models.targets import Target, is_projection
-from prunelab.pruning.calibration.segments import IsolatedBlock
+from prunelab.pruning.calibration.segments import Segment
 from prunelab.pruning.shrinking.base import Kept
 
+if TYPE_CHECKING:
+    from prunelab.pruning.shrinking.vocabulary import Text
+
+EXPERT_MULTIPLE = 8  # of both sides of an expert's matrices, since torch's grouped product takes rows of 16 bytes
 _STEPS_IN_A_WIDTH = 32  # at least, so that a target can be met closely
 _FAST_MULTIPLES = (128, 64, 32, 16, 8, 4, 2, 1)
 
@@ -30,16 +35,58 @@ def highest(scores: Tensor, count: int) -> list[int]:
 
 
 class Transformer:
-    """A Hugging Face model, on its own or inside another module."""
+    """A Hugging Face model, on its own or inside another module.
 
-    def __init__(self, network: nn.Module) -> None:
+    Attributes:
+        body: The model without its head. Of one that also sees or hears, only the text model, as is `config`.
+        text: What the vocabulary is cut by.
+    """
+
+    def __init__(self, network: nn.Module, text: "Text | None" = None) -> None:
+        self.text = text
         model: Any = model_to_shrink(network)
         if model is None or not find_blocks(model):
             raise UnavailableError(f"the network is a {type(network).__name__}, not a transformer from transformers")
         model = getattr(model, "_orig_mod", model)  # under torch.compile
-        self.model, self.config, self.blueprint = model, model.config, Blueprint(model)
+        self.model, self.config, self.blueprint = model, model.config.get_text_config(), Blueprint(model)
+        self.body = model.base_model
+        if self.config is not model.config:
+            kind = type(self.config)
+            inner = (each for each in model.modules() if type(vars(each).get("config")) is kind and find_blocks(each))
+            found = next(inner, self.body)
+            self.body = getattr(found, "base_model", found)
+        self.blocks = find_blocks(self.body)
         self.is_whole = set(network.parameters()) == set(model.parameters()) and model.base_model is not model
         self.names = {module: name for name, module in network.named_modules()}
+
+    def differs_by_layer(self, key: str) -> bool:
+        """Whether `per_layer_config` overrides a setting, which then can't be read from the config itself."""
+        return any(key in overrides for overrides in self.overrides().values())
+
+    def overrides(self) -> dict[int, dict[str, Any]]:
+        stated = self.config.to_dict().get("per_layer_config") if getattr(self.config, "is_heterogeneous", 0) else {}
+        return {int(index): overrides for index, overrides in stated.items()}
+
+    def has_setting(self, key: str) -> bool:
+        return self.differs_by_layer(key) or hasattr(self.config, key)
+
+    def setting(self, key: str) -> Any:
+        """None if the layers don't share it."""
+        return None if self.differs_by_layer(key) else getattr(self.config, key, None)
+
+    def changed_setting(
+        self, key: str, change: Callable[[Any], Any], others: ConfigChanges | None = None
+    ) -> dict[str, Any]:
+        """`others`, and a setting changed wherever it has a value: once, in a list, or for single layers."""
+        changes = dict(others or {})
+        value = self.config.to_dict().get(key) if self.differs_by_layer(key) else getattr(self.config, key)
+        changes[key] = list(map(change, value)) if isinstance(value, list | tuple) else change(value)
+        if self.differs_by_layer(key):
+            by_layer = changes.pop("per_layer_config", self.overrides()).items()
+            changes["per_layer_config"] = {
+                i: own | {key: change(own[key])} if key in own else own for i, own in by_layer
+            }
+        return changes
 
     def tensor(self, name: str) -> Tensor:
         owner, _, attribute = name.rpartition(".")
@@ -60,7 +107,7 @@ class Transformer:
         """The last linear layer of each attention module, which reads the heads."""
         found: list[nn.Module] = []
         inner: set[nn.Module] = set()
-        for module in (each for block in find_blocks(self.model) for each in block.modules()):
+        for module in (each for block in self.blocks for each in block.modules()):
             if type(module).__name__.endswith("Attention") and module not in inner:
                 inner |= set(module.modules())
                 layers = [each for each in module.modules() if is_projection(each)]
@@ -69,9 +116,7 @@ class Transformer:
 
     def landmarks(self) -> list[Target]:
         """A layer or more of each block, for a walk that only needs the blocks."""
-        return self.layers(
-            self.attention_outputs() or (each for block in find_blocks(self.model) for each in block.modules())
-        )
+        return self.layers(self.attention_outputs() or (each for block in self.blocks for each in block.modules()))
 
 
 class Unit(ABC):
@@ -82,9 +127,11 @@ class Unit(ABC):
     Attributes:
         size: How many a place has at first.
         axes: By the name of each tensor that has these units, its axis that does.
+        reaches_head: Whether the output head has them too.
     """
 
     name: ClassVar[str]
+    reaches_head: ClassVar[bool] = False
     size: int
     axes: dict[str, int]
 
@@ -105,6 +152,21 @@ class Unit(ABC):
     @abstractmethod
     def silenced(self, kept: Kept) -> AbstractContextManager[Any]:
         """Meanwhile the model, with its weights as they are, computes without the other units."""
+
+    def on(self, model: Transformer) -> Self:
+        """The same kind in a copy of the model, with whatever has been found out about it."""
+        return type(self)(model)
+
+    def chosen(self, size: int) -> Kept:
+        """The units that stay, if that is known before the blocks are solved."""
+        return {}
+
+    def finish(self, kept: Kept) -> None:  # noqa: B027
+        """Follow the cut of the model itself, and not of a copy, with whatever lies outside it."""
+
+    def before_and_after(self, batch: Any, kept: Kept) -> tuple[Any, Any] | None:
+        """If the smaller model takes other inputs: a batch like this one for each model, which mean the same."""
+        return None
 
     def pick(self, scores: Tensor, size: int) -> list[int]:
         """The units that stay."""
@@ -153,8 +215,13 @@ class RankedAhead(Unit):
     def rank_by_weights(self) -> None: ...
 
     @abstractmethod
-    def observe(self, segment: IsolatedBlock) -> None:
+    def observe(self, segment: Segment) -> None:
         """Add what one block shows to the scores."""
+
+    def on(self, model: Transformer) -> Self:
+        twin = super().on(model)
+        twin.scores = deepcopy(self.scores)
+        return twin
 
     def chosen(self, size: int) -> Kept:
         return {place: self.pick(scores, size) for place, scores in self.scores.items()}

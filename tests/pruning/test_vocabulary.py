@@ -1,0 +1,245 @@
+"""Tokens as a kind of unit."""
+
+import json
+import math
+import shutil
+import subprocess
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings, strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from prunelab import InputError, Prune, Shrink, Shrinking, Wanda, prune, save
+from prunelab.data import tokens
+from prunelab.models.pieces import Pieces, token_bytes
+from tests.support import WORDS, same_weights, sentences, tiny_classifier, tiny_lm
+
+pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
+OWN = " ".join(sentences(40, seed=0))
+OTHER = "the quick brown fox jumps over the lazy dog, Ünïcode über 123 wrinkled jackdaws quiz"
+KINDS = ["bytes", "byte fallback", "unigram", "wordpiece"]
+
+
+def trained(kind):
+    """Its special tokens come last, so that their ids must move."""
+    bytes_ = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model, splitter, decoder, trainer = {
+        "bytes": (models.BPE(), bytes_, decoders.ByteLevel(), trainers.BpeTrainer(initial_alphabet=bytes_.alphabet())),
+        "byte fallback": (
+            models.BPE(byte_fallback=True),
+            pre_tokenizers.Metaspace(),
+            decoders.Sequence(
+                [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+            ),
+            trainers.BpeTrainer(special_tokens=[f"<0x{byte:02X}>" for byte in range(256)]),
+        ),
+        "unigram": (
+            models.Unigram(),
+            pre_tokenizers.Metaspace(),
+            decoders.Metaspace(),
+            trainers.UnigramTrainer(unk_token="<unk>", special_tokens=["<unk>"]),
+        ),
+        "wordpiece": (
+            models.WordPiece(unk_token="<unk>"),
+            pre_tokenizers.WhitespaceSplit(),
+            decoders.WordPiece(cleanup=False),
+            trainers.WordPieceTrainer(special_tokens=["<unk>"]),
+        ),
+    }[kind]
+    backend, trainer.show_progress = Tokenizer(model), False
+    backend.pre_tokenizer, backend.decoder = splitter, decoder
+    backend.train_from_iterator(
+        [OWN, *(f"{word}{end}" for word in OTHER.split() * 9 for end in ("", "s", "ing"))], trainer
+    )
+    definition = json.loads(backend.to_str())
+    definition["added_tokens"] = [each for each in definition["added_tokens"] if "0x" not in each["content"]]
+    backend = Tokenizer.from_str(json.dumps(definition))
+    backend.add_special_tokens(["<s>", "</s>", "<pad>"])
+    backend.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
+    )
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+
+
+def model_for(tokenizer, kind="llama", **changes):
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    return tiny_lm(kind, vocab_size=len(tokenizer), **ids | changes)
+
+
+def batches(tokenizer, text=OWN):
+    ids = torch.tensor(tokenizer(text).input_ids)
+    return list(ids[: len(ids) // 16 * 16].view(-1, 1, 16))
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def old(request):
+    return trained(request.param)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@torch.no_grad()
+def test_the_users_text_keeps_its_tokens_and_its_logits(old, tied, tmp_path):
+    dense = model_for(old, tie_word_embeddings=tied)
+    network = deepcopy(dense)
+    network.generation_config.suppress_tokens = [old.convert_tokens_to_ids(old.tokenize(OTHER)[1]), old.pad_token_id]
+    options = {"calibration": [torch.tensor([old(OWN).input_ids])[:, i:][:, :8] for i in range(0, 400, 8)]}
+    report = prune(network, pattern="vocabulary", sparsity=0.05, tokenizer=old, calibration_samples=1, **options)
+    save(network, tmp_path / "out")
+    new = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert len(new) == len(report.tokenizer) == loaded.config.vocab_size == len(old) - round(0.05 * len(old))
+    text = OWN[:149]
+    assert new.tokenize(text) == old.tokenize(text)
+    kept = [old.convert_tokens_to_ids(token) for token in new.convert_ids_to_tokens(range(len(new)))]
+    before, after = (torch.tensor([each(text).input_ids])[:, :60] for each in (old, new))
+    torch.testing.assert_close(loaded(after).logits, dense(before).logits[..., kept])
+    for config in (loaded.config, loaded.generation_config):
+        assert new.convert_ids_to_tokens([config.bos_token_id, config.eos_token_id]) == ["<s>", "</s>"]
+    assert loaded.generation_config.suppress_tokens[-1] == new.pad_token_id
+    assert after[0, 0] == new.bos_token_id != old.bos_token_id
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(st.text(OTHER + "\u4e2d\n", min_size=1))
+def test_the_least_vocabulary_encodes_whatever_could_be_encoded(old, text):
+    pieces = Pieces(old)
+    new = SMALLEST.get(id(old)) or SMALLEST.setdefault(id(old), pieces.cut(sorted(pieces.essential())))
+    before, after = (each.backend_tokenizer.decode(each(text).input_ids, False) for each in (old, new))
+    assert after == before
+    assert len(new) < len(old)
+
+
+SMALLEST = {}
+
+
+def test_a_token_stays_with_those_that_it_is_merged_from():
+    vocabulary = {token: index for index, token in enumerate(["a", "b", "c", "ab", "bc", "abc", "cc"])}
+    merges = [("b", "c"), ("a", "b"), ("ab", "c"), ("a", "bc"), ("c", "c")]
+    pieces = Pieces(transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocabulary, merges))))
+    assert pieces.parts(5) == [0, 4]
+    assert pieces.cut([0, 1, 2, 4, 5]).tokenize("abcab") == ["abc", "a", "b"]
+
+
+def test_tokens_bytes_add_up_to_the_text(old):
+    text = OTHER.replace("Ünïcode über", "dogs")
+    assert int(token_bytes(old)[old(text).input_ids].sum()) - len(text.encode()) in (0, 1)  # a space may come first
+
+
+def test_transcoding_gives_what_encoding_the_text_does(old, monkeypatch):
+    monkeypatch.setattr(tokens, "_DECODED_AT_ONCE", 7)
+    pieces, text = Pieces(old), f"{OTHER} {OWN[:99]} {OTHER}"
+    new = pieces.cut(sorted(pieces.essential()))
+    assert tokens.transcoded(tokens.encode(text, new), new, old).tolist() == tokens.encode(text, old).tolist()
+
+
+def test_later_stages_calibrate_on_the_new_ids():
+    old = trained("bytes")
+    cut, whole = model_for(old), model_for(old)
+    data = {"calibration": batches(old), "calibration_precision": "fp32"}
+    prune(cut, stages=[Shrink(0.95, units=["vocabulary"]), Prune(Wanda(), 0.5)], tokenizer=old, **data)
+    prune(whole, Wanda(), 0.5, **data)
+    assert same_weights(cut.model.layers.state_dict(), whole.model.layers.state_dict())
+
+
+def test_the_search_takes_tokens_only_if_they_are_named():
+    old = trained("bytes")
+    prune(network := model_for(old), shrink=Shrinking(0.9), calibration=batches(old), tokenizer=old)
+    assert network.config.vocab_size == len(old)
+    goal = Shrinking(0.8, units=["vocabulary", "neurons"])
+    before = (network := model_for(old)).num_parameters()
+    prune(network, shrink=goal, calibration=batches(old), tokenizer=old)
+    assert network.config.vocab_size < len(old)
+    assert 0.78 <= network.num_parameters() / before <= 0.8
+    with pytest.raises(InputError, match="needs the model's tokenizer"):
+        prune(model_for(old), shrink=goal, calibration=batches(old))
+
+
+@pytest.fixture
+def source(config):
+    old = trained("bytes")
+    model_for(old, hidden_size=32, intermediate_size=64).save_pretrained("source")
+    old.save_pretrained("source")
+    Path("test.txt").write_text(f"{OTHER} {' '.join(sentences(9, seed=1))}")
+    return ["--model.network=source", "--shrink.parameters=0.88", "--shrink.units=[vocabulary]"]
+
+
+@torch.no_grad()
+def bits_a_byte(folder, text):
+    tokenizer, network = (
+        kind.from_pretrained(folder) for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
+    )
+    parts = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids).split(15)
+    windows = [torch.cat([torch.tensor([tokenizer.bos_token_id]), part])[None] for part in parts]
+    nats = sum(float(network(each, labels=each).loss) * (each.numel() - 1) for each in windows)
+    return nats / math.log(2) / len(text.encode())
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_run_scores_the_same_text_before_and_after(fit, source, limit):
+    flags = ["--pruning.sparsity=null", "--trainer.max_steps=0", f"--evaluate.max_samples={json.dumps(limit)}"]
+    run = fit(*source, *flags)
+    old, text = transformers.AutoTokenizer.from_pretrained("source"), Path("test.txt").read_text()
+    text = old.decode(old(text, add_special_tokens=False).input_ids[: limit and 15 * limit])
+    for name, folder in (("dense", "source"), ("final", "out/model")):
+        assert run.result["metrics"][name]["bits_per_byte"] == pytest.approx(bits_a_byte(folder, text), rel=1e-4)
+    assert (
+        run.result["metrics"]["final"]["count"] > run.result["metrics"]["dense"]["count"]
+    )  # its words weren't counted
+    assert "Bits a byte, final" in run.out
+    assert "Perplexity" not in run.out
+    later = fit("--model.network=out", "--trainer.max_steps=0", name="later")
+    assert "dense" not in later.result["metrics"]
+
+
+@pytest.mark.slow
+def test_a_run_cuts_masks_distils_and_resumes(fit, source, monkeypatch):
+    flags = [*source, "--pruning.method=SparseGPT", "--model.distillation.weight=1", "--evaluate.kl_divergence=true"]
+    flags += ["--checkpoint.every_n_train_steps=1", "--trainer.callbacks+=tests.runs.faults.Stop"]
+    straight = fit(*flags, "--export.formats=[gguf,imatrix]", name="straight")
+    assert straight.result["metrics"]["shrunk"]["kl_divergence"] == pytest.approx(0, abs=1e-6)
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP_AT", "0.2")
+        fit(*flags, expect=1)
+    assert same_weights(fit(*flags).weights, straight.weights)
+    assert "can't be cut before it" in fit(*source, "--pruning.learn=true", name="learned", expect=2).err
+    if shutil.which("llama-tokenize"):
+        command = ["llama-tokenize", "-m", "straight/model.gguf", "-p", OTHER, "--ids", "--log-disable"]
+        found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        assert found == transformers.AutoTokenizer.from_pretrained("straight/model")(OTHER).input_ids
+
+
+@pytest.mark.slow
+def test_a_classifier_with_berts_own_tokenizer_predicts_as_before(fit):
+    pieces = ["[PAD]", *(f"[unused{n}]" for n in range(40)), "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    pieces += [*letters, *(f"##{each}" for each in letters), *"[]0123456789", *(f"##{each}" for each in "]0123456789")]
+    tokenizer = transformers.BertTokenizer({piece: index for index, piece in enumerate(pieces)})
+    tokenizer.backend_tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.save_pretrained("bert")
+    tiny_classifier(vocab_size=len(pieces)).save_pretrained("bert")
+    for name, seed in (("train.csv", 0), ("test.csv", 1)):
+        rows = (f"{line},{index % 2}" for index, line in enumerate(sentences(200, seed)))
+        Path(name).write_text("\n".join(["text,label", *rows]))
+    data = ["--data=TextClassificationData", "--data.train=train.csv", "--data.test=test.csv", "--trainer.max_steps=0"]
+    run = fit("--model.network=bert", *data, "--pruning.pattern=vocabulary", "--pruning.sparsity=0.2")
+    assert run.result["metrics"]["final"]["loss"] == pytest.approx(run.result["metrics"]["dense"]["loss"])
+    new = transformers.AutoTokenizer.from_pretrained("out/model")
+    assert new.convert_ids_to_tokens(new("ba zed").input_ids) == ["[CLS]", "ba", "z", "##e", "##d", "[SEP]"]
+    assert new.cls_token_id < 42
+
+
+@torch.no_grad()
+def test_of_the_tokens_that_the_text_lacks_those_stay_that_the_model_expects():
+    tokenizer = trained("wordpiece")
+    network, data = model_for(tokenizer, initializer_range=0.5).eval(), batches(tokenizer)[0][:1]
+    expected = network(data).logits[0].softmax(-1).sum(0)
+    needed = Pieces(tokenizer).essential() | set(data.flatten().tolist())
+    others = sorted(set(range(len(tokenizer))) - needed, key=lambda token: expected[token])
+    report = prune(network, pattern="vocabulary", sparsity=0.1, calibration=[data], tokenizer=tokenizer)
+    gone = tokenizer.get_vocab().keys() - report.tokenizer.get_vocab().keys()
+    assert gone == set(tokenizer.convert_ids_to_tokens(others[: round(0.1 * len(tokenizer))]))
