@@ -1,5 +1,6 @@
-"""Stand-ins on loopback for the Hugging Face hub's data sets and for W&B."""
+"""Stand-ins on loopback for the Hugging Face hub and for W&B."""
 
+import base64
 import gzip
 import json
 import re
@@ -73,6 +74,49 @@ class _Hub(_Handler):
 def hub(files):
     """Every data set's name has these files. `reached` has how far each was read."""
     return serving(_Hub, files=files, reached=Counter())
+
+
+class _ModelHub(_Handler):
+    def do_GET(self):
+        name = "/".join(urlsplit(self.path).path.split("/")[3:5])
+        repository = self.server.repositories[name]
+        siblings = [{"rfilename": each} for each in repository["files"]]
+        self.reply({"id": name, "sha": COMMIT, "private": repository["private"], "siblings": siblings})
+
+    def do_PUT(self):
+        self.server.repositories["/".join(self.path.split("/")[3:5])]["private"] = (
+            json.loads(self.body()).get("visibility") == "private"
+        )
+        self.reply({})
+
+    def do_POST(self):
+        path, body, repositories = urlsplit(self.path).path, self.body(), self.server.repositories
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            is_private = bool(asked.get("private")) or asked.get("visibility") == "private"
+            status = 409 if name in repositories else 200
+            repositories.setdefault(name, {"private": is_private, "files": {".gitattributes": b""}})
+            return self.reply({"url": f"{self.server.url}/{name}"}, status)
+        if "/preupload/" in path:
+            files = [
+                {"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in json.loads(body)["files"]
+            ]
+            return self.reply({"files": files})
+        if "/commit/" in path:
+            name = "/".join(path.split("/")[3:5])
+            for change in map(json.loads, body.splitlines()):
+                if change["key"] == "file":
+                    repositories[name]["files"][change["value"]["path"]] = base64.b64decode(change["value"]["content"])
+                elif change["key"] == "deletedFile":
+                    del repositories[name]["files"][change["value"]["path"]]
+            return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT})
+        self.reply({})
+
+
+def model_hub(**repositories):
+    """`repositories` has, for each name, whether it is `private` and its `files`."""
+    return serving(_ModelHub, repositories=repositories)
 
 
 class _Wandb(_Handler):

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -144,3 +145,8 @@ def link_or_copy(source: Path, target: Path) -> None:
             os.link(source, partial)
         except OSError:  # not every file system has hard links
             shutil.copyfile(source, partial)
+
+
+def as_argument(path: Path | str) -> str:
+    """For a command that the user may paste, where a leading dash would make it an option."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

@@ -16,6 +16,7 @@ from prunelab.export.additions import with_additions
 from prunelab.export.manifest import check_seal, read_manifest
 from prunelab.export.packed import PACKED_WEIGHTS, read_packed, read_stored
 from prunelab.models.pretrained import (
+    OWN_TOKENIZER,
     is_gguf,
     load_gguf,
     load_image_processor,
@@ -232,6 +233,8 @@ def _build(recipe: dict[str, Any] | None, folder: Path) -> nn.Module:
 def find_tokenizer(network: nn.Module, name: str | None, network_name: str | None, revision: str | None) -> Any | None:
     sees_images = getattr(network, "main_input_name", None) == "pixel_values"
     load, kind = (load_image_processor, "image processor") if sees_images else (load_tokenizer, "tokenizer")
+    if name is None and OWN_TOKENIZER in vars(network):
+        return vars(network)[OWN_TOKENIZER]
     if name is None:
         network_name = network_name or getattr(network, "name_or_path", None)
         return load(network_name, revision) if network_name else None

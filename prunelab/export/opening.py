@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from prunelab.export.loading import open_network
+from prunelab.core.precision import has_fast_bf16
+from prunelab.export.loading import export_in, open_network
 from prunelab.export.source import Source, main_dtype, stored_tensors
 
 
@@ -23,3 +24,10 @@ def open_for_pruning(
     if source is not None:
         return network, main_dtype(source.tensors)
     return network, main_dtype(stored_tensors(Path(name))) if Path(name).is_dir() else torch.float32
+
+
+def open_for_inference(name: str, dtype: torch.dtype | None, device: torch.device) -> nn.Module:
+    """By default in its stored dtype, where that is fast."""
+    network = open_network(export_in(name), dtype, None).to(device)
+    is_fast = has_fast_bf16(device) and getattr(network, "dtype", None) == torch.bfloat16
+    return network if dtype or is_fast or device.type != "cpu" else network.float()

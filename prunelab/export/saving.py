@@ -16,6 +16,7 @@ from prunelab.export.to_gguf import GGUFType
 from prunelab.export.writing import Provenance, blank_copy, is_pretrained, write_export
 from prunelab.finetune.extension import base_of
 from prunelab.models.batches import leading
+from prunelab.models.pretrained import OWN_TOKENIZER
 from prunelab.models.weights import refuse_adapters
 from prunelab.pruning.masks import Masks
 from prunelab.stages.lineage import ancestry
@@ -35,7 +36,8 @@ def save(
     Args:
         path: A new folder for safetensors and packed, or a new file for gguf and onnx.
         tokenizer: Or an image processor. By default, the one from where a Hugging Face model was loaded.
-        example: A batch, on which the outputs are compared. onnx needs one, for the shapes of the inputs.
+        example: A batch, on which the outputs are compared. onnx needs one, for the shapes of the inputs. imatrix is
+            measured on it, so give that a large one.
         gguf_type: How gguf stores the layers. By default, F16.
     """
     check_choice("format", format, Format)
@@ -45,13 +47,17 @@ def save(
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{path} exists already. Remove it, or choose another path.")
     suffix = path.suffix.lower()[1:]
-    if suffix != format and {suffix, format} & {"gguf", "onnx"}:
-        advice = f'Pass format="{suffix}"' if suffix in ("gguf", "onnx") else f"End its name in .{format}"
+    wanted = "gguf" if format == "imatrix" else format
+    if suffix != wanted and {suffix, wanted} & {"gguf", "onnx"}:
+        advice = f'Pass format="{suffix}"' if suffix in ("gguf", "onnx") else f"End its name in .{wanted}"
         raise InputError(f"The format is {format}, but the path is {path}. {advice}.")
-    if format == "onnx" and example is None:
-        raise InputError("The format onnx needs the shapes of the inputs. Pass example=batch.")
+    if format in ("onnx", "imatrix") and example is None:
+        raise InputError(f"The format {format} needs inputs to run the network on. Pass example=batch.")
     refuse_adapters(network)
-    provenance = Provenance(details=_ancestry(base_of(network)), own_tokenizer=tokenizer is None)
+    cut = vars(network).get(OWN_TOKENIZER)
+    if cut is not None and tokenizer is not None and len(tokenizer) != len(cut):
+        raise InputError("The network's vocabulary has been cut, and this tokenizer's hasn't. Leave it out.")
+    provenance = Provenance(details=_ancestry(base_of(network)), own_tokenizer=tokenizer is None and cut is None)
     tokenizer = tokenizer or find_tokenizer(network, None, None, None)
     formats.check(network, tokenizer)
     sample = None if example is None else leading(example, 1)
@@ -60,7 +66,8 @@ def save(
         source = path if format == "safetensors" else Path(scratch, EXPORT_FOLDER)
         write_export(source, network, None, tokenizer, provenance, sample)
         if source != path:
-            formats.convert(source, format, path, None if is_pretrained(network) else blank_copy(network).cpu())
+            blank = None if is_pretrained(network) else blank_copy(network).cpu()
+            formats.convert(source, format, path, lambda: [example], blank)
 
 
 def _ancestry(network: nn.Module) -> dict[str, Any]:

@@ -132,8 +132,8 @@ class Source:
 
 def public_name(name: str) -> str:
     """A hub model's name, or the last part of a path, since the rest may say who and where the user is."""
-    is_path = Path(name).exists() or name.count("/") > 1
-    return Path(name).absolute().name if is_path else name
+    is_path = Path(name).exists() or name.count("/") > 1 or name.startswith(("~", ".", "/"))
+    return Path(name).expanduser().absolute().name if is_path else name
 
 
 def stored_tensors(folder: Path) -> Stored:

@@ -65,18 +65,33 @@ def write_onnx(source: Path, file: Path, network: nn.Module | None = None) -> No
         raise ExportError("In onnxruntime, the ONNX export gives other outputs than the pruned network.")
 
 
+class OnnxNetwork(nn.Module):
+    """An ONNX file, which can be called on a batch as the network that it was made from is."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self._session = _session(file)
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        names = [each.name for each in self._session.get_inputs()]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        missing = [name for name in names if name not in given]
+        if missing:
+            raise InputError(f"The ONNX file needs {missing[0]}, which the data's batches don't have.")
+        return torch.from_numpy(self._session.run(None, {name: given[name].cpu().numpy() for name in names})[0])
+
+
 def open_onnx(file: Path) -> Callable[..., Tensor]:
+    """As a function of its inputs, in order."""
+    return OnnxNetwork(file).forward
+
+
+def _session(file: Path) -> Any:
     runtime = required("onnxruntime", "Running an ONNX file", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow what runs next
     try:
-        session: Any = runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        return runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base class
         raise InputError(f"{file} can't be opened by onnxruntime: {first_line(error)}") from error
-    names = [each.name for each in session.get_inputs()]
-
-    def run(*inputs: Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, dict(zip(names, map(Tensor.numpy, inputs), strict=True)))[0])
-
-    return run

@@ -18,13 +18,14 @@ from prunelab.core.paging import VALUES_AT_ONCE, spilling
 from prunelab.core.precision import FastProducts, is_finite
 from prunelab.evaluation.task import Task
 from prunelab.export.additions import save_additions
+from prunelab.export.card import CardFigures, write_card
 from prunelab.export.checksums import replacing
 from prunelab.export.companions import copy_companions
 from prunelab.export.examples import describe_inputs
 from prunelab.export.header import sort_metadata
 from prunelab.export.loading import WEIGHTS, load_dense, load_paged
 from prunelab.export.manifest import count_tensors, seal, write_manifest
-from prunelab.export.source import Source, export_dtypes
+from prunelab.export.source import Source, export_dtypes, public_name
 from prunelab.finetune.extension import Extended, base_of
 from prunelab.models.batches import call, moved, prediction
 from prunelab.models.modes import device_of, evaluating, substituted, without_cache
@@ -39,12 +40,13 @@ class Provenance:
         details: For the manifest.
         own_tokenizer: Whether the tokenizer is the source model's, unchanged, so that its files can be copied.
         untouched: The tensors that no step was to change.
-
+        figures: For the model card.
     """
 
     details: Mapping[str, Any] = field(default_factory=dict)
     own_tokenizer: bool = False
     untouched: Collection[str] = ()
+    figures: CardFigures = field(default_factory=CardFigures)
 
 
 def round_weights(network: nn.Module, dtype: torch.dtype) -> bool:
@@ -103,6 +105,8 @@ def write_export(
         write_manifest(
             partial, network, None if sample is None else describe_inputs(network, sample), provenance.details
         )
+        name = getattr(base, "name_or_path", None)
+        write_card(partial, public_name(name) if name else type(base).__name__, provenance.figures)
         rebuild = is_pretrained(network) or provenance.details.get("network") is not None
         # transformers would load a mixture of dtypes in one of them.
         is_mixed = len(set(dtypes.values())) > 1 and all(tensor.dtype == torch.float32 for tensor in dtypes)

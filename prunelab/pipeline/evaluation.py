@@ -28,6 +28,7 @@ from prunelab.evaluation.scoring import score
 from prunelab.evaluation.window_losses import WindowLosses
 from prunelab.evaluation.zero_shot import Suite
 from prunelab.models.batches import first_samples
+from prunelab.models.pieces import token_bytes
 from prunelab.pruning.journal import Journal
 from prunelab.runs.result import DATASETS, Figures
 from prunelab.training.data_parallel import processes_of
@@ -132,9 +133,8 @@ class Evaluation:
             bar = partial(progress_bar, f"Evaluating {title}", total=total, shown=shows_progress(trainer))
             store = module.store_on(trainer.strategy.root_device)
             task, processes = module.task_for(first), processes_of(trainer)
-            return score(
-                store, task, chain([first], remaining), dense, processes, bar, windows, Journal(progress, processes)
-            )
+            journal, lengths = Journal(progress, processes), token_bytes(module.tokenizer)
+            return score(store, task, chain([first], remaining), dense, processes, bar, windows, journal, lengths)
 
     def score_datasets(
         self,

@@ -1,6 +1,7 @@
 """The `export` section: round the final weights, and write them."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,18 +15,22 @@ from prunelab.data.classes import name_classes
 from prunelab.data.contents import contents_of
 from prunelab.evaluation.scoring import check_fit
 from prunelab.export.checksums import Exports
-from prunelab.export.formats import Format, Formats, enter_export
+from prunelab.export.formats import Calibration, Format, Formats, enter_export
 from prunelab.export.source import Source
-from prunelab.export.to_gguf import GGUFType
+from prunelab.export.to_gguf import WITHOUT_ZERO, GGUFType, loses_zeros
 from prunelab.export.writing import Provenance, output_of, round_weights, write_export
 from prunelab.finetune.extension import Extended, base_of
 from prunelab.finetune.lora import lora_layers
 from prunelab.models.batches import leading
 from prunelab.pruning.shrinking.goal import parameter_count
+from prunelab.runs.card_figures import card_figures
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.origin import for_export
 from prunelab.runs.result import RunResult
-from prunelab.training.checks import diverged
+from prunelab.stages.prune import Prune
+from prunelab.stages.quantize import Quantize
+from prunelab.stages.runner import Runner
+from prunelab.training.checks import check_private_calibration, diverged
 from prunelab.training.loaders import transferred
 from prunelab.training.module import DType, PrunableModule
 
@@ -66,7 +71,11 @@ class Export:
 
     def check(self, module: PrunableModule) -> None:
         self.formats.check(module.network, module.tokenizer)
-        self._starting_parameters, data = parameter_count(module.network), datamodule_of(module.trainer)
+        self._starting_parameters = parameter_count(module.network)
+        self._take_sample(module)
+
+    def _take_sample(self, module: PrunableModule) -> None:
+        self._tokenizer, data = module.tokenizer, datamodule_of(module.trainer)
         with isolate_rng():
             self._sample = _sample(module, data)
             if self._sample is not None:
@@ -75,6 +84,25 @@ class Export:
         if self._sample is not None and module.recipe.privacy:
             length = getattr(data, "sequence_length", None) or _BLANK_TOKENS * bool(contents_of(data))
             self._sample = _impersonal(self._sample, length)
+
+    def _follow_tokenizer(self, module: PrunableModule) -> None:
+        if module.tokenizer is not self._tokenizer:  # the vocabulary has been cut
+            self._take_sample(module)
+
+    def check_stages(self, module: PrunableModule, runner: Runner) -> None:
+        """Refuse a format that couldn't hold what the stages will make, or that lacks its data."""
+        has_zeros = any(
+            isinstance(s, Prune) or (isinstance(s, Quantize) and s.format != "iq4_nl") for s in runner.stages
+        )
+        if self.formats.gguf_type == WITHOUT_ZERO and has_zeros:
+            raise loses_zeros()
+        context = runner.context
+        self._calibration: Calibration = partial(context.calibration, context.samples, "The format imatrix")
+        if "imatrix" in self.formats.names:
+            with isolate_rng():
+                self._calibration()
+            if module.recipe.privacy:
+                check_private_calibration(datamodule_of(module.trainer))
 
     def remember_outputs(self, module: PrunableModule) -> None:
         """While the adapters are still apart from the weights."""
@@ -98,6 +126,7 @@ class Export:
         return round_weights(module.network, self.dtype_for(module))
 
     def write(self, module: PrunableModule, folder: RunFolder, untouched: Collection[str]) -> None:
+        self._follow_tokenizer(module)
         network, result, dtype, sample = module.network, folder.result, self.dtype_for(module), self._sample
         if sample is None:
             note("There was no batch to compare outputs on, so only the export's weights were checked")
@@ -115,7 +144,10 @@ class Export:
         details |= {key: value for key, value in result.protocol.items() if key == "image_depth"}  # type: ignore[misc]
         has_own_template = getattr(datamodule_of(module.trainer), "chat_template", None)
         provenance = Provenance(
-            details=details, own_tokenizer=module.has_own_tokenizer and not has_own_template, untouched=untouched
+            details=details,
+            own_tokenizer=module.has_own_tokenizer and not has_own_template,
+            untouched=untouched,
+            figures=card_figures(result),
         )
         task = module.task_for(sample) if sample is not None and module.needs_labels else None
         store = module.store_on(module.trainer.strategy.root_device)
@@ -125,9 +157,10 @@ class Export:
         dense = dtype.itemsize * (parameters or self._starting_parameters) + (source.unused_bytes if source else 0)
         result.export = Exports(dtype=str(dtype).removeprefix("torch."), bytes={}, dense_bytes=dense, verified=True)
         enter_export(folder.path, "safetensors", result.export)
-        self.formats.write(folder.path, result.export)
+        self.formats.write(folder.path, result.export, self._calibration)
 
     def _outputs(self, module: PrunableModule) -> Tensor:
+        self._follow_tokenizer(module)
         return output_of(module.store_on(module.trainer.strategy.root_device), self._sample, module.task).float()
 
 

@@ -23,6 +23,7 @@ from prunelab.pipeline.scores import Scores
 from prunelab.pipeline.start import describe_calibration, describe_origin, describe_run
 from prunelab.pipeline.trainings import Training
 from prunelab.runs.folder import RunFolder
+from prunelab.stages.cutting import Cutting
 from prunelab.stages.runner import Runner
 from prunelab.stages.stage_list import StageList
 from prunelab.training.data_parallel import processes_of
@@ -120,7 +121,10 @@ class Run:
             training.check(module, runner)
         self.evaluation.check(module, self.data)
         self.export.check(module)
+        self.export.check_stages(module, runner)
         describe_run(result, self.config, module)
+        if any(isinstance(stage, Cutting) and stage.cuts_vocabulary for stage in self.stages):
+            result.protocol["cuts_vocabulary"] = True
         return runner
 
     def _claim(self, module: PrunableModule) -> None:

@@ -12,7 +12,7 @@ from prunelab.runs.result import Origin, RunResult
 
 def inherited_origin(network: str) -> Origin | None:
     """None unless `network` is a run or an export whose model has been pruned, shrunk or quantised."""
-    run = _run_of(network)
+    run = run_of(network)
     if run is None:
         origin = _manifest(network).get("origin")
     else:
@@ -22,7 +22,7 @@ def inherited_origin(network: str) -> Origin | None:
 
 def inherited_stages(network: str) -> list[dict[str, Any]]:
     """Those that made a run's model or an export."""
-    lineage, run = _manifest(network).get("lineage"), _run_of(network)
+    lineage, run = _manifest(network).get("lineage"), run_of(network)
     if lineage is not None or run is None:
         return lineage or []
     result = RunResult.read(run / "result.json")  # of a run whose export has no lineage
@@ -37,10 +37,11 @@ def for_export(origin: Origin) -> dict[str, Any]:
     return {key: value for key, value in origin.items() if key != "inherited" and (key != "network" or is_hub)}
 
 
-def _run_of(network: str) -> Path | None:
+def run_of(network: str) -> Path | None:
+    """The run that a name is, or is an export of."""
     path = Path(network).expanduser()
-    run = path.parent if path.name in PATHS.values() else path
-    return run if (run / "result.json").is_file() else None
+    places = [path, path.parent] if path.name in PATHS.values() else [path]
+    return next((run for run in places if (run / "result.json").is_file()), None)
 
 
 def _manifest(network: str) -> dict[str, Any]:

@@ -130,6 +130,11 @@ class RunResult:
         return [*(self.earlier_stages or ()), *(stage.for_export() for stage in self.stages)]
 
     @property
+    def headline(self) -> list[str]:
+        """The metrics to show first."""
+        return headline_metrics(self.metrics.get("final", {}), self.protocol.get("cuts_vocabulary", False))
+
+    @property
     def rules(self) -> Rules:
         return rules_of_run(self.defaults_version)
 
@@ -172,9 +177,8 @@ def is_count(metric: str) -> bool:
 def metric_title(metric: str) -> str:
     if metric.startswith((DATASETS, TASKS)):
         return " ".join(metric_parts(metric)[1:])
-    return {"kl_divergence": "KL divergence", "bleu": "BLEU", "chrf": "chrF", "wer": "Word error rate"}.get(
-        metric, metric.capitalize()
-    )
+    titles = {"kl_divergence": "KL divergence", "bleu": "BLEU", "chrf": "chrF", "wer": "Word error rate"}
+    return titles.get(metric, "Bits a byte" if metric == "bits_per_byte" else metric.capitalize())
 
 
 def shown_metrics(figures: Figures) -> list[str]:
@@ -182,10 +186,11 @@ def shown_metrics(figures: Figures) -> list[str]:
     return [name for name in figures if not is_count(name) and "_stderr" not in name]
 
 
-def headline_metrics(figures: Figures) -> list[str]:
-    """Without the losses, unless there is nothing else."""
+def headline_metrics(figures: Figures, by_bytes: bool = False) -> list[str]:
+    """Without the losses, unless there is nothing else. `by_bytes` has bits a byte in place of the perplexity."""
     shown = shown_metrics(figures)
-    return [name for name in shown if metric_parts(name)[2] != "loss"] or shown
+    left_out = ("loss", "perplexity" if by_bytes and "bits_per_byte" in figures else "bits_per_byte")
+    return [name for name in shown if name.startswith(TASKS) or metric_parts(name)[2] not in left_out] or shown
 
 
 def figure_text(figures: Figures, metric: str, digits: int) -> str:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-from prunelab.runs.result import RunResult, headline_metrics, metric_parts
+from prunelab.runs.result import RunResult, metric_parts
 from prunelab.study.comparison import DENSE_CONTROL, is_compressed, settings_of, without_library
 from prunelab.study.protocols import protocol_of_metric
 
@@ -104,7 +104,7 @@ class Entry:
     def usual_metrics(self) -> list[str]:
         """One for each test set and task."""
         by_source: dict[tuple[str, str], list[str]] = {}
-        for metric in headline_metrics(self.result.metrics["final"]):
+        for metric in self.result.headline:
             by_source.setdefault(metric_parts(metric)[:2], []).append(metric)
         return [
             next((name for wanted in (".acc_norm", ".acc") for name in names if name.endswith(wanted)), names[0])

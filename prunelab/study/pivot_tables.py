@@ -9,12 +9,13 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from prunelab.core.errors import InputError, nearest
+from prunelab.core.markdown import markdown_table, markdown_text
 from prunelab.runs.result import lower_is_better, metric_parts, metric_title
 from prunelab.study.bootstrap import RESAMPLES, paired_interval
 from prunelab.study.comparison import Spread, is_pretrained, stage_title
 from prunelab.study.entries import COSTS, Entry
 from prunelab.study.pivot import DTYPE, MODEL, Column, Pivot, Titles
-from prunelab.study.tables import inert, latex_table, latex_text, markdown_table, markdown_text
+from prunelab.study.tables import inert, latex_table, latex_text
 
 DENSE = "Dense"
 

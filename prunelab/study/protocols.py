@@ -46,7 +46,8 @@ def protocol_of_metric(result: RunResult, metric: str) -> tuple[str, str]:
         return json.dumps(exact), f"{shots} shots" + (f", first {samples:,} examples" if samples else "")
     protocol: Any = {key: value for key, value in result.protocol.items() if key != "tasks"}
     identity = {key: value for key, value in result.identity.items() if key != "evaluate.task_samples"}
-    figures = result.metrics["final"]
+    # The same text is scored whatever the vocabulary, and the dense model's tokens say how much that is.
+    figures = result.metrics.get("dense" if metric.endswith("bits_per_byte") else "final") or result.metrics["final"]
     if group == "datasets":  # it is scored as the test split is
         own = protocol["datasets"][name]
         protocol |= {size: {"test": own[size]} for size in ("tokens", "examples") if size in own}

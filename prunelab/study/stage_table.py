@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from rich import filesize
 
 from prunelab.pruning.report import StageReport
-from prunelab.runs.result import RunResult, figure_text, metric_title, shown_metrics
+from prunelab.runs.result import RunResult, figure_text, metric_title
 from prunelab.study.comparison import is_pretrained, stage_title
 from prunelab.study.figures import log_scale
 
@@ -12,8 +12,7 @@ _COLOUR = "#0072B2"
 
 
 def main_metric(result: RunResult) -> str | None:
-    names = shown_metrics(result.metrics.get("final", {}))
-    return next((name for name in names if name != "loss"), "loss" if names else None)
+    return next(iter(result.headline), None)
 
 
 def models_of(result: RunResult) -> list[StageReport]:

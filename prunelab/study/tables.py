@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from prunelab.core.errors import printable
+from prunelab.core.markdown import markdown_table, markdown_text
 from prunelab.study.comparison import STAGES, Comparison, setting, stage_title
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
@@ -39,15 +40,6 @@ def cells(comparison: Comparison) -> list[list[str]]:
         ]
         for row in comparison.rows
     ]
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&]|\b_|_\b)", r"\\\1", printable(" ".join(text.split())))
-
-
-def markdown_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    header, *lines = (f"| {' | '.join(row)} |" for row in (titles, *rows))
-    return "\n".join([header, "|---" * len(titles) + "|", *lines])
 
 
 def latex_text(text: str) -> str:

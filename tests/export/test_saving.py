@@ -52,13 +52,13 @@ def test_onnx_gives_the_networks_outputs(tmp_path):
     ("name", "options", "message"),
     [
         ("taken", {}, "exists already"),
-        ("model", {"format": "pickle"}, "must be safetensors, packed, gguf or onnx"),
+        ("model", {"format": "pickle"}, "must be safetensors, packed, gguf, imatrix or onnx"),
         ("model", {"format": "gguf"}, r"End its name in \.gguf"),
         ("model.gguf", {}, 'format="gguf"'),
         ("model.onnx", {"format": "onnx"}, "example=batch"),
         ("model.gguf", {"format": "gguf"}, "for Llama and Mistral"),
         ("model", {"gguf_type": "Q4_0"}, "doesn't have gguf"),
-        ("model.gguf", {"format": "gguf", "gguf_type": "Q5"}, "F16, Q8_0 or Q4_0"),
+        ("model.gguf", {"format": "gguf", "gguf_type": "Q5"}, "F16, Q8_0, Q4_0, IQ4_NL"),
     ],
 )
 def test_a_mistake_is_refused_and_nothing_is_written_or_lost(name, options, message, tmp_path):

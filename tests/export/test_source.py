@@ -40,7 +40,8 @@ def test_tensors_and_files_that_no_step_touched_keep_their_bytes(fit, source, fl
     assert changed == block_matrices(expected).keys() - {DRAFT}
     for file in source.rglob("*.*"):
         if file != source / "model.safetensors":
-            assert Path("out/model", file.relative_to(source)).read_bytes() == file.read_bytes(), file
+            name = str(file.relative_to(source)).replace("README.md", "README.base.md")
+            assert Path("out/model", name).read_bytes() == file.read_bytes(), file
 
 
 def test_they_last_through_a_packed_export_and_a_second_run(fit, source):
