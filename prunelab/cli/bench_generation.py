@@ -1,43 +1,19 @@
 """prunelab bench --generate: time two models in turn as they write text."""
 
-import time
 from argparse import Namespace
 from statistics import median, quantiles
-from typing import Any
 
 import psutil
 import torch
 from rich import filesize
-from transformers.generation import BaseStreamer
 
+from prunelab.bench.speed import time_generation
 from prunelab.cli.generate import check_context, open_generator
 from prunelab.cli.summary import print_columns
 from prunelab.core.paging import trim_heap
 from prunelab.export.loading import packed_in
-from prunelab.models.sampling import GREEDY
 
 _PROMPT_LENGTH = 16
-
-
-class _Clock(BaseStreamer):
-    """It is given the prompt first, and then each token, already on the CPU."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, value: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None: ...
-
-
-def time_generation(network: Any, prompts: torch.Tensor, new: int) -> tuple[float, float]:
-    """Tokens a second after the first, and the seconds to the first."""
-    clock, lengths = _Clock(), {"min_new_tokens": new, "max_new_tokens": new}
-    with torch.inference_mode():
-        network.generate(prompts, attention_mask=torch.ones_like(prompts), streamer=clock, **GREEDY, **lengths)
-    start, first, *_, last = clock.times
-    return len(prompts) * (new - 1) / (last - first), first - start
 
 
 def bench_generation(options: Namespace, device: torch.device) -> None:

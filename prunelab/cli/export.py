@@ -1,14 +1,15 @@
 """prunelab export: write a finished run's model in more formats."""
 
 import argparse
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
 from rich import filesize
 
+from prunelab.cli.subject import calibration_of
 from prunelab.core.errors import InputError
+from prunelab.core.files import as_argument
 from prunelab.export.formats import PATHS, Formats
 from prunelab.export.loading import export_in, load
 from prunelab.export.to_gguf import GGUFType
@@ -19,8 +20,10 @@ from prunelab.runs.folder import RunFolder
 def run(command: str, description: str, args: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(f"prunelab {command}", description=description)
     parser.add_argument("run", type=Path, help="the run's folder")
-    parser.add_argument("--formats", "--export.formats", nargs="+", required=True, help="any of packed, gguf and onnx")
-    parser.add_argument("--gguf_type", "--export.gguf_type", choices=get_args(GGUFType), help="by default, F16")
+    parser.add_argument(
+        "--formats", "--export.formats", nargs="+", required=True, help="of packed, gguf, imatrix, onnx"
+    )
+    parser.add_argument("--gguf_type", "--export.gguf_type", help=f"{', '.join(get_args(GGUFType))}; F16 by default")
     options = parser.parse_args(args)
     names = ",".join(options.formats).strip("[]").replace(",", " ").split()  # also as fit takes them: [packed, gguf]
     unknown = [name for name in names if name not in PATHS]
@@ -34,12 +37,13 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
         raise InputError(f"{folder.path} isn't a finished run. Name the output_dir of a `prunelab fit` that has ended.")
     formats.check_room(folder.path, exports)
     formats.check(load(folder.export), load_tokenizer(str(folder.export)))
+    batches = calibration_of(folder) if "imatrix" in names else []
     with folder.amended():
         if "gguf" in names and (options.gguf_type or "F16") != exports.get("gguf_type"):
             folder.result.metrics.pop("gguf", None)
-        formats.write(folder.path, exports)
+        formats.write(folder.path, exports, lambda: batches)
     for name in names:
         print(f"{folder.path / PATHS[name]}: {filesize.decimal(exports['bytes'][name])}")
     if "gguf" in names:
-        file = shlex.quote(str(folder.path / PATHS["gguf"]))
+        file = as_argument(folder.path / PATHS["gguf"])
         print(f"GGUF rounds the weights, so the run's figures don't hold for it. Score it with: prunelab test {file}")

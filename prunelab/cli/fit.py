@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -16,6 +17,7 @@ from prunelab.cli.loggers import close_loggers, log_export, log_stages, say_how_
 from prunelab.cli.messages import naming_the_stage
 from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.slurm import follow_fit, queue_for, stand_in_devices, submit_fit
+from prunelab.cli.subject import calibration_of
 from prunelab.cli.summary import print_summary
 from prunelab.core.errors import InputError
 from prunelab.core.notes import kept_in, note
@@ -144,4 +146,4 @@ def _mend_exports(folder: RunFolder) -> None:
             note(f"{paths[name]} is damaged, so it is written again. It is kept as {set_aside(paths[name]).name}.")
         if result.complete:
             gguf_type = export.get("gguf_type") if "gguf" in damaged else None
-            Formats(cast(Any, damaged), gguf_type).write(folder.path, export)
+            Formats(cast(Any, damaged), gguf_type).write(folder.path, export, partial(calibration_of, folder))

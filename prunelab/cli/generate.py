@@ -9,10 +9,10 @@ import torch
 from transformers import TextStreamer
 
 from prunelab.core.errors import InputError, check_at_least, first_line
-from prunelab.core.precision import has_fast_bf16
 from prunelab.core.progress import say
-from prunelab.export.loading import export_in, find_packed, load, open_network
+from prunelab.export.loading import export_in, find_packed, load
 from prunelab.export.manifest import read_manifest
+from prunelab.export.opening import open_for_inference
 from prunelab.models.pretrained import load_tokenizer
 from prunelab.models.sampling import GREEDY
 
@@ -71,9 +71,7 @@ def open_generator(
     if runtime == "sparse":
         network: Any = load(name, runtime="sparse", device=device)
     else:
-        network = open_network(export_in(name), dtype, None).to(device)
-        fast = has_fast_bf16(device) and getattr(network, "dtype", None) == torch.bfloat16
-        network = network if dtype or fast or device.type != "cpu" else network.float()
+        network = open_for_inference(name, dtype, device)
     if not hasattr(network, "generate") or getattr(network, "main_input_name", "input_ids") != "input_ids":
         raise InputError(f"{name} is a {type(network).__name__}, which doesn't continue text.")
     return network, runtime

@@ -50,7 +50,7 @@ pruning:
   --pruning.pattern PATTERN     unstructured (default), 2:4, block:4x4, row or column;
                                 to shrink the model: neurons, heads, layers or channels
   --pruning.allocation CLASS    Uniform (default), Global, ERK, OWL, AlphaPruning, Sensitivity or PerLayer
-  --pruning.quantize GRID       int8 or int4, solved together with the mask
+  --pruning.quantize GRID       int8 or int4, solved together with the mask; or iq4_nl, with no mask
   --pruning.rotate WHEN         true or auto, to first change the axes to ones where pruning does less harm
   --shrink.parameters SHARE     remove whole units until only that share is left; or --shrink.latency
   --pruning.exclude PATTERNS    layers to leave dense, such as "*.down_proj"
@@ -69,7 +69,7 @@ training:
 results:
   --output_dir FOLDER           by default, runs/<model>-<method>-<hash>
 {_EVALUATION}\
-  --export.formats LIST         [safetensors], and any of packed, gguf and onnx
+  --export.formats LIST         [safetensors], and any of packed, gguf, imatrix and onnx
 
 {_MORE}"""
 _SCORE = f"""\

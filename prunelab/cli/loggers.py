@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import shlex
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -17,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from prunelab.compat.overrides import overridden
 from prunelab.compat.wandb import has_stored_login, init_options, is_offline, started_run
 from prunelab.core.errors import first_line
-from prunelab.core.files import without_nan
+from prunelab.core.files import as_argument, without_nan
 from prunelab.core.notes import note
 from prunelab.core.progress import say
 from prunelab.core.secrets import redacted_flags
@@ -94,7 +93,7 @@ def say_how_to_sync(folder: Path, runs: str = "") -> None:
 
 
 def _sync_command(folder: Path | str, runs: str = "") -> str:
-    return f"wandb sync {shlex.quote(str(folder))}/{runs}{_OFFLINE_LOGS}"
+    return f"wandb sync {as_argument(folder)}/{runs}{_OFFLINE_LOGS}"
 
 
 def close_loggers(loggers: list[Logger], succeeded: bool) -> None:

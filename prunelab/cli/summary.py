@@ -1,7 +1,6 @@
 """The tables that commands end with."""
 
 import math
-import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 
 from prunelab.core.errors import printable
-from prunelab.core.files import size_of
+from prunelab.core.files import as_argument, size_of
 from prunelab.core.notes import describe_note
 from prunelab.export.checksums import Exports
 from prunelab.export.formats import PATHS
 from prunelab.runs.folder import RunFolder
-from prunelab.runs.result import TASKS, Figures, RunResult, figure_text, headline_metrics, metric_title, shown_metrics
+from prunelab.runs.result import TASKS, Figures, RunResult, figure_text, metric_title, shown_metrics
 from prunelab.study.comparison import STAGES
 from prunelab.study.protocols import WINDOW_RULES
 from prunelab.study.stage_table import stage_table
@@ -37,7 +36,7 @@ def print_summary(folder: RunFolder) -> None:
     if result.steps and losses.get("final", math.inf) < losses.get("pruned", -math.inf):
         console.print("The dense model wasn't fine-tuned, so part of final's gain comes from adapting to the data.")
     if result.sparsity["unit"] == "weights" and result.export:
-        run, packed = shlex.quote(str(folder.path)), "packed" in result.export["bytes"]
+        run, packed = as_argument(folder.path), "packed" in result.export["bytes"]
         first = "" if packed else f"run `prunelab export {run} --formats packed`, and "
         console.print(
             f'Zeros alone make no model faster. To speed up linear layers, {first}load it with runtime="sparse".'
@@ -87,7 +86,7 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
             yield f"Kept, {name}", f"{size:,} of {search['dense'][name]:,}"
         for name in (name for name in ("parameters", "latency") if name in search):
             yield f"Kept, {name}", f"{search[name]:.1%}"
-    for name in headline_metrics(metrics.get("final", {})) or ["loss"]:
+    for name in result.headline or ["loss"]:
         title = metric_title(name)
         digits = 2 if name.endswith("perplexity") else 4
         for stage in (*STAGES, "gguf"):
@@ -110,7 +109,8 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
         yield "Peak device memory", filesize.decimal(result.peak_device_memory_bytes)
     for name, size in export["bytes"].items():
         dense = filesize.decimal(export["dense_bytes"])
-        stored = {"gguf": export.get("gguf_type"), "onnx": "float32"}.get(name, f"{export['dtype']} (dense: {dense})")
+        own_types = {"gguf": export.get("gguf_type"), "imatrix": "float32", "onnx": "float32"}
+        stored = own_types.get(name, f"{export['dtype']} (dense: {dense})")
         yield f"On disk, {name}", f"{filesize.decimal(size)} in {stored}"
 
 

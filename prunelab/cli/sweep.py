@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -18,6 +17,7 @@ from prunelab.cli.parser import PrunelabCLI
 from prunelab.cli.slurm import queue_for, stand_in_devices, undone_if_refused
 from prunelab.cli.summary import print_columns
 from prunelab.core.errors import InputError, JobError, SweepError, check_at_least, required
+from prunelab.core.files import as_argument
 from prunelab.core.notes import unreported
 from prunelab.core.progress import say
 from prunelab.core.secrets import REDACTED, redacted
@@ -133,7 +133,7 @@ def _print_trials(sweep: Sweep, trials: "Trials", folder: Path, if_open: str) ->
         values = {run_folder(folder, number_of(trial), sweep.seeds[0]): trial.value or 0 for trial in complete}
         if sweep.metric:
             _print_best(values, sweep.maximises)
-        print(f"Compare with: prunelab report {shlex.quote(str(folder))}")
+        print(f"Compare with: prunelab report {as_argument(folder)}")
         say_how_to_sync(folder, "trial-*/")
     elif not trials.left():
         raise SweepError("No trial completed.")

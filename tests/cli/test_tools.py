@@ -53,7 +53,7 @@ def test_bench_finds_the_shallower_model_faster(command, save_lm):
 def test_benchs_ratio_is_that_of_the_latencies_that_it_prints(command, model_folder, monkeypatch):
     """The median of these rounds' own ratios is 0.99."""
     seconds = iter([[1, 1, 0.300, 0.313, 0.400], [1, 1, 0.303, 0.309, 0.404]])
-    monkeypatch.setattr(bench, "_timer", lambda *_: iter(next(seconds)).__next__)
+    monkeypatch.setattr(bench, "forward_timer", lambda *_: iter(next(seconds)).__next__)
     output = command("bench", model_folder, model_folder, "--rounds=3").out
     assert re.findall(r"([\d.]+) ms", output) == ["313.00", "309.00"]
     assert "is 1.01 times as fast" in output

@@ -1,0 +1,1 @@
+"""Compare shipped files, each in the engine that it is meant for."""
