@@ -35,7 +35,7 @@ def print_summary(folder: RunFolder) -> None:
         console.print(f"{share:.0%} of the weights in the model's matrices were left dense: {reasons}.")
     if result.steps and losses.get("final", math.inf) < losses.get("pruned", -math.inf):
         console.print("The dense model wasn't fine-tuned, so part of final's gain comes from adapting to the data.")
-    if result.sparsity["unit"] == "weights" and result.export:
+    if result.sparsity["unit"] == "weights" and result.sparsity["target"] and result.export:
         run, packed = as_argument(folder.path), "packed" in result.export["bytes"]
         first = "" if packed else f"run `prunelab export {run} --formats packed`, and "
         console.print(

@@ -84,7 +84,8 @@ class _Recordings(Rows):
         tokenizer = tokenizer_of(model, 1)
         if tokenizer is self.tokenizer:
             return
-        if (config.vocab_size >= _MULTILINGUAL_VOCABULARY) != bool(self._language):
+        settings = next(filter(None, (getattr(each, "generation_config", None) for each in model.modules())), None)
+        if getattr(settings, "is_multilingual", config.vocab_size >= _MULTILINGUAL_VOCABULARY) != bool(self._language):
             raise InputError("A multilingual Whisper needs data.language, such as en, and an English one takes none.")
         try:
             self._extractor = AutoFeatureExtractor.from_pretrained(tokenizer.name_or_path)

@@ -24,6 +24,9 @@ GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 4, "num_hidde
 GEMMA_4 |= {"layer_types": ["sliding_attention"] * 4 + ["sliding_attention", "full_attention"] * 2}
 GEMMA_4 |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8, "use_double_wide_mlp": True}
 
+GEMMA_3N = {"head_dim": 8, "laurel_rank": 4, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0] * 4}
+GEMMA_3N |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8}
+
 
 def seeing(kind, text, vision=VISION, **more):
     config = transformers.AutoConfig.for_model(kind, text_config=TEXT | text, vision_config=vision, **more)
@@ -35,20 +38,24 @@ MODELS = {
     "LLaVA": lambda: seeing(
         "llava", {"model_type": "llama"}, VISION | {"model_type": "clip_vision_model"}, image_token_index=90
     ),
+    "Gemma 3n": lambda: tiny_lm("gemma3n_text", **TEXT | GEMMA_3N),
     "Gemma 4": lambda: tiny_lm("gemma4_text", **TEXT | GEMMA_4),
     "DeepSeek-V3": lambda: tiny_lm(
         "deepseek_v3", **TEXT | LATENT | GROUPED | {"num_key_value_heads": 4}, n_shared_experts=2
     ),
     "GLM-4-MoE": lambda: tiny_lm("glm4_moe", **TEXT | GROUPED, head_dim=8),
+    "Llama 4": lambda: tiny_lm("llama4_text", **TEXT, head_dim=8, intermediate_size_mlp=64, num_local_experts=4),
     "gpt-oss": lambda: tiny_lm("gpt_oss", **TEXT, head_dim=8, num_local_experts=8, num_experts_per_tok=2),
     "Qwen3-MoE": lambda: tiny_lm("qwen3_moe", **TEXT | ROUTED, head_dim=8, num_experts=8),
 }
 CASES = {
     "Gemma 3": "neurons heads layers hidden",
     "LLaVA": "neurons heads layers",
+    "Gemma 3n": "layers",
     "Gemma 4": "neurons layers hidden",
     "DeepSeek-V3": "neurons layers hidden experts",
     "GLM-4-MoE": "neurons heads layers hidden experts",
+    "Llama 4": "heads layers",
     "gpt-oss": "neurons layers experts",
     "Qwen3-MoE": "neurons hidden experts",
 }

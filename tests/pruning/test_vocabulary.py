@@ -16,6 +16,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from prunelab import InputError, Prune, Shrink, Shrinking, Wanda, prune, save
 from prunelab.data import tokens
 from prunelab.models.pieces import Pieces, token_bytes
+from prunelab.pruning.calibration.batches import CalibrationData
+from prunelab.pruning.shrinking.hidden import Hidden
+from prunelab.pruning.shrinking.proof import Proof
+from prunelab.pruning.shrinking.units import Transformer
+from prunelab.pruning.shrinking.vocabulary import Vocabulary
+from prunelab.stages.batch_text import BatchText
 from tests.support import WORDS, same_weights, sentences, tiny_classifier, tiny_lm
 
 pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
@@ -243,3 +249,27 @@ def test_of_the_tokens_that_the_text_lacks_those_stay_that_the_model_expects():
     report = prune(network, pattern="vocabulary", sparsity=0.1, calibration=[data], tokenizer=tokenizer)
     gone = tokenizer.get_vocab().keys() - report.tokenizer.get_vocab().keys()
     assert gone == set(tokenizer.convert_ids_to_tokens(others[: round(0.1 * len(tokenizer))]))
+
+
+@torch.no_grad()
+def test_an_encoder_decoder_keeps_the_logits_of_the_tokens_that_stay():
+    tokenizer = trained("unigram")
+    sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 1, "vocab_size": len(tokenizer)}
+    ids = dict.fromkeys(("pad_token_id", "decoder_start_token_id"), tokenizer.pad_token_id)
+    network = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, **ids)).eval()
+    data = [{"input_ids": each, "decoder_input_ids": each} for each in batches(tokenizer)]
+    before = network(**data[0]).logits
+    new = prune(network, pattern="vocabulary", sparsity=0.05, calibration=data, tokenizer=tokenizer).tokenizer
+    old_ids = tokenizer.convert_tokens_to_ids(new.convert_ids_to_tokens(range(len(new))))
+    text = torch.tensor([[old_ids.index(token) for token in data[0]["input_ids"][0]]])
+    torch.testing.assert_close(network(text, decoder_input_ids=text).logits, before[..., old_ids])
+    assert network.config.decoder_start_token_id == new.pad_token_id
+
+
+def test_the_hidden_size_and_the_vocabulary_shrink_together():
+    tokenizer = trained("bytes")
+    network = model_for(tokenizer, hidden_size=64)
+    model = Transformer(network, BatchText(network, CalibrationData(lambda _: batches(tokenizer)), tokenizer))
+    kinds = [Hidden(model), Vocabulary(model)]
+    kept = kinds[0].trials(32)[0] | kinds[1].chosen(len(tokenizer) - 20)
+    assert Proof(network, None, None).fault(kinds, kept) is None

@@ -21,7 +21,8 @@ from prunelab.pruning.shrinking.base import Kept
 from prunelab.pruning.shrinking.units import RankedAhead, Transformer, UnavailableError
 
 # Lists that may be as long as the stack by chance.
-_NOT_BY_LAYER = re.compile(r"_ids?$|_tokens$|^architectures$|^(conv|tdnn|_?out|stage)_|_size$|_section$")
+_NOT_BY_LAYER = re.compile(r"_(ids?|tokens|section)$|^architectures$|^(conv|tdnn|_?out|stage)_|(?<!intermediate)_size$")
+_OF_LAYERS = re.compile(r"_layers$|_layer_indices$|_attn_idxs$")  # may name some blocks by their places
 
 
 def passed_on(like: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,6 +57,9 @@ class Layers(RankedAhead):
             key
             for key, values in vars(model.config).items()
             if isinstance(values, list | tuple) and len(values) == self.size and not _NOT_BY_LAYER.search(key)
+        ]
+        self._naming_layers = [
+            key for key, values in vars(model.config).items() if _OF_LAYERS.search(key) and _are_places(values)
         ]
         inside = {weight for index in self._usual for weight in self.blocks[index].parameters()}
         self.axes = {name: 0 for name, each in model.model.named_parameters() if each in inside}
@@ -119,6 +123,8 @@ class Layers(RankedAhead):
         changes: dict[str, Any] = {"num_hidden_layers": len(indices)}
         for key in self._by_layer:  # read now, as cutting the neurons may have changed them
             changes[key] = [vars(self.model.config)[key][index] for index in indices]
+        for key in self._naming_layers:
+            changes[key] = [indices.index(index) for index in vars(self.model.config)[key] if index in indices]
         overrides = self.model.overrides()
         if overrides:
             own = {position: overrides.get(index) for position, index in enumerate(indices)}
@@ -194,3 +200,9 @@ class Layers(RankedAhead):
 
 def _shapes(block: nn.Module) -> tuple[tuple[str, torch.Size], ...]:
     return tuple((name, each.shape) for name, each in block.named_parameters())
+
+
+def _are_places(values: Any) -> bool:
+    """And not a flag for each block, which two of could pass for."""
+    is_list = isinstance(values, list) and all(type(value) is int for value in values)
+    return is_list and values == sorted(set(values)) and values != [0, 1]

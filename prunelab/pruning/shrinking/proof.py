@@ -63,6 +63,8 @@ class Proof:
                     batch, smaller_batch = kind.before_and_after(batch, kept) or (batch, smaller_batch)
                 expected = self._outputs(self._model, batch, whole)
             found = [self._outputs(each, smaller_batch, whole) for each in (twin.model, _filled(reloaded, twin.model))]
+            for kind in kinds if expected.shape != found[0].shape else ():
+                expected = kind.remaining_outputs(expected, kept)
         except Exception as error:  # a model's own code fails in its own ways
             if is_out_of_memory(error) or isinstance(error, OSError):
                 raise

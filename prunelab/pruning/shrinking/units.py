@@ -164,6 +164,10 @@ class Unit(ABC):
     def finish(self, kept: Kept) -> None:  # noqa: B027
         """Follow the cut of the model itself, and not of a copy, with whatever lies outside it."""
 
+    def remaining_outputs(self, outputs: Tensor, kept: Kept) -> Tensor:
+        """Those of the whole model's that the smaller one still has."""
+        return outputs
+
     def before_and_after(self, batch: Any, kept: Kept) -> tuple[Any, Any] | None:
         """If the smaller model takes other inputs: a batch like this one for each model, which mean the same."""
         return None

@@ -203,6 +203,9 @@ class Vocabulary(Unit):
     def silenced(self, kept: Kept) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def remaining_outputs(self, outputs: Tensor, kept: Kept) -> Tensor:
+        return outputs[..., kept[PLACE]]
+
     def before_and_after(self, batch: Any, kept: Kept) -> tuple[Any, Any]:
         """A token that goes is replaced by the commonest."""
         old_ids, new_ids = torch.tensor(kept[PLACE]), self._new_ids(kept)
