@@ -104,6 +104,17 @@ def test_speech(fit, whisper, repository):
 
 
 @pytest.mark.slow
+def test_whisper_keeps_its_languages_with_a_smaller_vocabulary(fit, whisper):
+    flags = ["--data.language=en", "--pruning.pattern=vocabulary", "--pruning.sparsity=0.5", "--trainer.max_steps=0"]
+    export = fit(*whisper, *flags).folder / "model"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export)
+    settings = transformers.GenerationConfig.from_pretrained(export)
+    assert len(tokenizer) < 26000
+    assert tokenizer.convert_ids_to_tokens(settings.lang_to_id["<|de|>"]) == "<|de|>"
+    assert tokenizer.convert_ids_to_tokens(settings.no_timestamps_token_id) == "<|notimestamps|>"
+
+
+@pytest.mark.slow
 def test_a_numeral_is_no_error_for_the_word_that_was_spoken(command, tmp_path, repository):
     """Plain transformers gives " 7.", " 8." and " Thanks." for these."""
     digits = repository.parent / "shared/data/digits"
