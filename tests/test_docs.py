@@ -1,11 +1,13 @@
 """The examples in docs/ run."""
 
+import csv
 import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -148,17 +150,26 @@ def test_the_sweep_commands_run(fit, succeed):
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs(succeed, stand_ins, byte_tokenizer):
-    tiny_lm("llama", hidden_size=32, vocab_size=320, max_position_embeddings=256).save_pretrained(SMOLLM2)
-    Path("tutorial.yaml").write_text(examples("tutorial.md", "yaml")[0])
-    for args in commands("tutorial.md"):
-        succeed(*args)
-    exec(examples("tutorial.md", "python")[0], names := {})
-    assert names["generator"].model.config.intermediate_size == round(
-        0.6 * load("runs/sparse").config.intermediate_size
-    )
-    assert sparsity_of(load("runs/sparse/packed").state_dict()) == 0.5
-    assert "Shrunk" in Path("comparison.md").read_text()
+def test_the_tutorial_runs(succeed, byte_tokenizer):
+    """A tiny model and made-up rows stand in for those that it fetches, and llama.cpp's own files are left out."""
+    name = f"{SMOLLM2}-Instruct"
+    tokenizer = deepcopy(byte_tokenizer)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "vocab_size": 1024, "max_position_embeddings": 256}
+    for part in (tiny_lm("llama", **sizes, tie_word_embeddings=True), tokenizer):
+        part.save_pretrained("tiny")
+    rows = [{"instruction": line, "output": line[::-1]} for line in sentences(60, seed=0)]
+    Path("instruction-data.json").write_text(json.dumps(rows))
+    for file, text in zip(("chat", "small", "smaller"), examples("tutorial.md", "yaml"), strict=True):
+        Path(f"{file}.yaml").write_text(text.replace(name, "tiny").replace("60", "1"))
+    *fits, bench = commands("tutorial.md")
+    for args in fits:
+        succeed(*args, "--pruning.calibration_samples=8")
+    succeed(*(arg for arg in bench if "/" in arg or not arg.endswith(".gguf")), "--rounds=2", "--no_controls")
+    with Path("frontier.csv").open() as file:
+        dense, small, smaller = (int(row["bytes"]) for row in csv.DictReader(file))
+    assert dense > small > smaller
+    assert load("runs/smaller").num_parameters() <= 0.7 * load("tiny").num_parameters()
 
 
 @pytest.mark.slow
