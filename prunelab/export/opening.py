@@ -18,6 +18,11 @@ def open_for_pruning(
     Loading it in its stored dtype first would round any tensor that is stored more precisely than the others.
     """
     network = open_network(name, dtype or torch.float32, revision, paged)
+    # A product with a single row rounds by where that lies in memory, and a file maps it at any offset. A copy is
+    # aligned, as an offloaded block's weights are, so both ways give the same bits.
+    for weight in () if paged else network.parameters():
+        if weight.ndim == 2 and len(weight) == 1:
+            weight.data = weight.data.clone()
     if dtype is not None:
         return network, dtype
     source = Source.of(network)

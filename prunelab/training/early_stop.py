@@ -10,6 +10,7 @@ from torch import Tensor
 from prunelab.compat.lightning import datamodule_of, isolate_rng, loader_of
 from prunelab.evaluation.scoring import score
 from prunelab.models.batches import tensors_in
+from prunelab.models.pieces import token_bytes
 from prunelab.models.store import WeightStore
 from prunelab.training.loaders import transferred
 from prunelab.training.logging import log_figures
@@ -64,7 +65,8 @@ def _score(trainer: Trainer, batches: Iterable[Any]) -> dict[str, float]:
     module: Any = trainer.lightning_module
     with isolate_rng():
         batches = transferred(trainer, module, datamodule_of(trainer), batches)
-        return score(WeightStore(module.network, module.device), module.task, batches)
+        store = WeightStore(module.network, module.device)
+        return score(store, module.task, batches, token_bytes=token_bytes(module.tokenizer))
 
 
 def _kept_if_small(loader: Any) -> Iterable[Any]:

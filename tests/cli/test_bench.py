@@ -3,6 +3,7 @@
 import csv
 import math
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -161,11 +162,20 @@ def test_a_dense_model_that_has_changed_is_not_taken_for_the_runs(fit, command, 
 
 
 @pytest.mark.slow
-def test_an_onnx_file_takes_the_ids_of_its_own_vocabulary(fit, command, dense, untimed):
-    fit(*dense, "--pruning.pattern=vocabulary", "--pruning.sparsity=0.15", "--export.formats=[onnx]")
-    outcome = command("bench", "out", "out/model.onnx", "--data.test=test.txt", "--no_controls", "--output=table.csv")
+def test_an_onnx_file_takes_the_ids_of_its_own_vocabulary(fit, command, config, byte_tokenizer, untimed):
+    tokenizer = deepcopy(byte_tokenizer)
+    tokenizer.pad_token = tokenizer.eos_token
+    for part in (tiny_classifier(hidden_size=32, vocab_size=320, initializer_range=0.5), tokenizer):
+        part.save_pretrained("dense")
+    words = BYTE_TEXT.replace(",", " ").replace('"', " ").split()
+    Path("test.csv").write_text("\n".join(["text,label", *(f"{word},{len(word) % 2}" for word in sorted(set(words)))]))
+    Path("train.csv").write_text("\n".join(["text,label", *(f"{index},{index % 2}" for index in range(40))]))
+    data = ["--data=TextClassificationData", "--data.train=train.csv", "--data.test=test.csv", "--trainer.max_steps=0"]
+    cut = ["--pruning.pattern=vocabulary", "--pruning.sparsity=0.15"]
+    fit("--model.network=dense", *data, *cut, "--export.formats=[onnx]")
+    outcome = command("bench", "out", "out/model.onnx", "--data.test=test.csv", "--no_controls", "--output=table.csv")
     assert outcome.status == 0, outcome.err
-    in_torch, in_onnx = (float(table()[name]["bits_per_byte"]) for name in ("out", "out/model.onnx"))
+    in_torch, in_onnx = (float(table()[name]["loss"]) for name in ("out", "out/model.onnx"))
     assert in_onnx == pytest.approx(in_torch, rel=1e-4)
 
 
