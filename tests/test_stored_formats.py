@@ -153,4 +153,5 @@ def test_a_sweep_of_version_2_goes_on_under_its_own_defaults(command):
     assert run.status == 0, run.err
     first, second = (json.loads(path.read_text()) for path in sorted(Path("swept").glob("*/result.json")))
     assert second["identity"] == first["identity"] | {"pruning.sparsity": 0.5}
+    assert second["metrics"]["dense"].pop("bits_per_byte") > 0  # which version 2 didn't measure
     assert second["metrics"]["dense"] == pytest.approx(first["metrics"]["dense"], rel=1e-5)

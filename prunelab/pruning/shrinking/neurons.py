@@ -166,6 +166,10 @@ class Neurons(Width):
         """A fused layer has all the neurons for the gate, and then all of them again."""
         return [start + unit for start in range(0, length, count) for unit in units]
 
+    def count_in(self, reader: Target) -> int:
+        """An expert's are read from the tensor, since other experts may have gone from it."""
+        return reader.weight.shape[_input_axis(reader)] if reader.routed else super().count_in(reader)
+
     def weight_squares(self, reader: Target) -> Tensor:
         if not reader.routed:
             return super().weight_squares(reader)
