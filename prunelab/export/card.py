@@ -1,5 +1,6 @@
 """An export's model card. It is meant to be published, so it has nothing of the user's data or paths."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,7 +72,7 @@ def card_text(folder: Path, base: str | None, figures: CardFigures) -> str:
     metadata["tags"] = [_TAG, *["sentence-transformers"] * (folder / "modules.json").exists()]
 
     name = markdown_text(base or "A network")
-    parameters = sum(_size(each["shape"]) for each in manifest.get("tensors", {}).values())
+    parameters = sum(math.prod(each["shape"]) for each in manifest.get("tensors", {}).values())
     before = f", against the base model's {origin['parameters']:,}" if origin.get("parameters") else ""
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---",
@@ -89,10 +90,6 @@ def card_text(folder: Path, base: str | None, figures: CardFigures) -> str:
         _use(folder, manifest),
     ]
     return "\n\n".join(parts) + "\n"
-
-
-def _size(shape: Sequence[int]) -> int:
-    return shape[0] * _size(shape[1:]) if shape else 1
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

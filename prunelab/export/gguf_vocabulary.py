@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from prunelab.core.errors import InputError
-from prunelab.models.pieces import definition_of
+from prunelab.models.pieces import definition_of, merges_of
 
 _LLAMA_3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 _QWEN_SPLIT = _LLAMA_3_SPLIT.replace("{1,3}", "")
@@ -56,9 +56,7 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
             tokens[index] = tokens[index].replace("▁", " ")
     writer.add_token_list(tokens)
     writer.add_token_types([kind(index) for index in range(size)])
-    merges = [
-        pair.split(" ") if isinstance(pair, str) else pair for pair in definition_of(tokenizer)["model"]["merges"]
-    ]
+    merges = merges_of(definition_of(tokenizer)["model"])
     if rule == "default":  # llama.cpp merges the pair whose result scores highest
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(by_id.get(index, ""), len(merges))) for index in range(size)])

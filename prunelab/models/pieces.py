@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,15 +24,24 @@ def definition_of(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
 
 
+def merges_of(model: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    """The pairs of a tokenizer.json's `model`, which has each as a list or as one string."""
+    return [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model.get("merges", ())]
+
+
 def _is_byte_level(definition: Mapping[str, Any]) -> bool:
     return "ByteLevel" in tree_leaves(definition.get("pre_tokenizer"))
 
 
 def token_bytes(tokenizer: Any) -> Tensor | None:
     """For each id, the bytes of text that it stands for. A special token has none."""
+    return _token_bytes(tokenizer, len(tokenizer)) if hasattr(tokenizer, "backend_tokenizer") else None
+
+
+@lru_cache(2)
+def _token_bytes(tokenizer: Any, size: int) -> Tensor:
+    """Every evaluation asks, and this reads the whole vocabulary. `size` tells when tokens have been added."""
     definition = definition_of(tokenizer)
-    if not definition:
-        return None
     model, by_bytes = definition["model"], _is_byte_level(definition)
     added, vocabulary = tokenizer.added_tokens_decoder, tokenizer.get_vocab()
     lengths = [0] * (max(vocabulary.values()) + 1)
@@ -61,8 +71,7 @@ class Pieces:
         self._prefix = model.get("continuing_subword_prefix") or ""
         self._ids: dict[str, int] = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
         self._tokens = {index: token for token, index in self._ids.items()}
-        merges = (tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model.get("merges", ()))
-        self._ranks = {pair: rank for rank, pair in enumerate(merges)}
+        self._ranks = {pair: rank for rank, pair in enumerate(merges_of(model))}
         self.likeliest_first = sorted(self._tokens)
         if model["type"] == "Unigram":
             self.likeliest_first.sort(key=lambda index: -model["vocab"][index][1])

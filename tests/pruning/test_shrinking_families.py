@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from prunelab import ADMM, FLAP, Magnitude, Minitron, Reconstruction, Shrinking, prune
+from prunelab.pruning.shrinking.transformer import OneKind
 from tests.matrix.families import FAMILIES
 from tests.pruning.test_shrinking import reloaded
 from tests.support import tiny_lm, token_batches
@@ -174,3 +175,19 @@ def test_neurons_that_only_fire_on_first_tokens_that_calibration_lacks_stay():
     text[:, :, 0] = torch.arange(8)[:, None] % 2
     prune(network, ADMM(), 0.5, pattern="neurons", calibration=list(text), calibration_precision="fp32")
     assert block.mlp.c_fc.weight[:16].argmax(0).tolist() == list(range(8))
+
+
+@torch.no_grad()
+def test_a_stored_cut_that_lacks_the_routed_experts_leaves_them_whole(tmp_path):
+    """Version 2 only narrowed a mixture's plain MLPs, and its checkpoints are cut again on resuming."""
+    network = tiny_lm("qwen2_moe", **TEXT | ROUTED, num_experts=4, shared_expert_intermediate_size=32)
+    silenced = deepcopy(network)
+    for block in silenced.model.layers:
+        block.mlp.shared_expert.down_proj.weight[:, 16:] = 0
+    kept = {f"model.layers.{index}.mlp.shared_expert.down_proj": list(range(16)) for index in range(4)}
+    shrinker = OneKind(network, 0.5, "neurons", 1, IDS, lambda _: None, None)
+    shrinker.limit_to(kept)
+    assert shrinker.units() == dict.fromkeys(kept, 32)
+    shrinker.cut(kept)
+    assert (network.config.shared_expert_intermediate_size, network.config.moe_intermediate_size) == (16, 32)
+    torch.testing.assert_close(reloaded(network, tmp_path)(IDS).logits, silenced(IDS).logits)

@@ -96,7 +96,7 @@ class Shrinker(ABC):
         """Remove all other units from the weights and the config."""
 
     def limit_to(self, places: Collection[str]) -> None:  # noqa: B027
-        """To those that a stored run knew of, which an earlier release may have made."""
+        """To the places that a stored run has. Version 2's lack routed experts, which only the model can name."""
 
     def finish(self, kept: Kept) -> None:  # noqa: B027
         """After the cut, bring along whatever lies outside the network."""

@@ -114,9 +114,8 @@ class Solver:
     def _refit_blocks(self) -> None:
         targets, journal = self._refitted(), self.context.journal.part("refit")
         self.kept = journal.processes.first(self.kept)
-        context = self.context.shared(
-            targets, with_openings=self.context.ranking == "error"
-        )  # the others are baselines
+        # The other rankings are published baselines, and calibrate as their papers do.
+        context = self.context.shared(targets, with_openings=self.context.ranking == "error")
         if context.weigh_outputs and not (context.reconstruction or (self.readers and context.ranking == "error")):
             note("pruning.weigh_outputs was ignored. It needs reconstruction, or ADMM on neurons or heads")
         elif context.weigh_outputs:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunelab.models.slicing import keep
 from prunelab.models.targets import Target, is_conv1d_projection, is_projection
@@ -86,10 +86,14 @@ class Width(Unit):
         for reader in (reader for reader in self.readers if not reader.routed):
             for weight, axis in self.feeders[reader]:
                 keep(weight, axis, self.rows_of(kept[reader.name], self.count_in(reader), weight.shape[axis]))
-            keep(reader.weight, int(not is_conv1d_projection(reader.module)), self.features(kept[reader.name]))
+            keep(reader.weight, _input_axis(reader.module), self.features(kept[reader.name]))
 
 
 def reads(model: Transformer, name: str, axis: int) -> bool:
     """Whether that axis of a tensor runs over a linear layer's inputs."""
     layer = model.owner(name)
-    return name.endswith(".weight") and is_projection(layer) and axis == int(not is_conv1d_projection(layer))
+    return name.endswith(".weight") and is_projection(layer) and axis == _input_axis(layer)
+
+
+def _input_axis(layer: nn.Module) -> int:
+    return int(not is_conv1d_projection(layer))
