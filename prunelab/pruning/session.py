@@ -144,7 +144,7 @@ class PruningSession:
             workspace.compute(settings.precision),
             takes_gradients=bool(settings.reconstruction or needs.from_calibration),
             by_sample=by_sample,
-            can_share=needs.can_share and not settings.method.refines,
+            can_share=needs.can_share and (settings.method.refines_together or not settings.method.refines),
         )
         if not settings.runs_blocks:
             return batches, replace(compute, bf16=False)

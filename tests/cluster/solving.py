@@ -5,7 +5,7 @@ import socket
 
 import torch
 
-from prunelab import ADMM, InputStatistics, Quota, Statistic
+from prunelab import ADMM, InputStatistics, Quota, Statistic, WandaPlusPlus
 from prunelab.core.distributed import ALONE, Processes
 from prunelab.pruning.patterns.shapes import NOfM
 
@@ -28,3 +28,9 @@ def solve_in_two(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     torch.save(solutions(Processes(rank, 2)), folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()
+
+
+class Rescaled(WandaPlusPlus):
+    def refine(self, block):
+        gaps = [(block.dense_output(sample) - block.output(sample)).abs().mean() for sample in range(len(block))]
+        block.weights[-1].detach().mul_(1 + float(sum(gaps).detach()))

@@ -49,7 +49,28 @@ def test_what_only_adds_up_gives_the_result_of_one_process(start, fit, config):
     assert alike(two, one) >= 0.999
     for ours, theirs in zip(two.result["stages"], one.result["stages"], strict=True):
         assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-4)
+    assert not any("each process ran all" in note for note in two.result["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_wanda_plus_plus_fits_as_well_on_shared_samples(start, fit, config, save_lm, kind):
+    network = save_lm(tiny_lm(kind, num_key_value_heads=2))
+    flags = [f"--model.network={network}", "--evaluate.kl_divergence=true", "--trainer.max_steps=0"]
+    flags += ["--pruning.method=WandaPlusPlus", "--pruning.method.rate=1e-4", "--pruning.calibration_samples=15"]
+    two = finished(start("fit", f"--config={config}", *flags, *TWO))
+    one, unfitted = fit(*flags, name="one"), fit(*flags, "--pruning.method.rounds=0", name="unfitted")
+    assert not any("ran all" in note for note in two.result["notes"])
+    shared, alone, before = (run.result["metrics"]["final"]["kl_divergence"] for run in (two, one, unfitted))
+    assert before - shared >= 0.75 * (before - alone) > 0
+
+
+@pytest.mark.slow
+def test_a_refinement_that_knows_nothing_of_processes_gets_all_samples(start, fit, config):
+    flags = ["--pruning.method=tests.cluster.solving.Rescaled", "--trainer.max_steps=0"]
+    two = finished(start("fit", f"--config={config}", *flags, *TWO))
     assert sum("each process ran all" in note for note in two.result["notes"]) == 1
+    torch.testing.assert_close(two.weights, fit(*flags, name="one").weights)
 
 
 @pytest.mark.slow

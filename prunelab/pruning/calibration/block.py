@@ -1,5 +1,6 @@
 """A whole block, for the methods that look beyond one matrix."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 
@@ -19,6 +20,8 @@ class Block:
 
     Attributes:
         weights: The parameters that are pruned. They get gradients.
+        processes: Those that share the samples, if the method lets them. `len` then counts this one's alone.
+        total: How many samples they have together.
     """
 
     def __init__(self, segment: Segment, masks: Masks) -> None:
@@ -26,6 +29,9 @@ class Block:
         self.weights = list(dict.fromkeys(weight for target in segment.targets for weight in target.parameters()))
         self._dense: dict[Tensor, Tensor] = {weight: weight.detach().clone() for weight in self.weights}
         self._dense_outputs: dict[int, Tensor] = {}
+        self.processes = segment.compute.processes
+        self._shares = self.processes.gather(len(self))
+        self.total = sum(self._shares)
 
     def __len__(self) -> int:
         return len(self._segment.batches)
@@ -40,6 +46,19 @@ class Block:
             with torch.no_grad(), substituted(self._dense):
                 self._dense_outputs[sample] = self.output(sample).cpu()
         return self._dense_outputs[sample].to(self._segment.compute.device)
+
+    def draw(self, count: int) -> list[int]:
+        """Up to that many random samples. Processes each get an equal part of the count, from their own samples."""
+        own = [sample for sample in torch.randperm(max(self._shares)).tolist() if sample < len(self)]
+        return own[: min(math.ceil(count / self.processes.count), *self._shares)]
+
+    def backward(self, loss: Tensor) -> None:
+        """Set the weights' gradients to those of the mean of the processes' losses."""
+        for weight in self.weights:
+            weight.grad = None
+        if loss.requires_grad:  # an expert may get none of the sample's tokens
+            loss.backward()
+        self.processes.average_gradients(self.weights, self._segment.compute.bf16)
 
     def apply_masks(self) -> None:
         """Zero the pruned weights again."""
@@ -56,6 +75,10 @@ class BlockGradientSum(GradientSum):
     def block_losses(self, block: Block) -> Iterator[Tensor]:
         """What to differentiate."""
 
+    @property
+    def adds_over_samples(self) -> bool:
+        return False
+
 
 def measure_block_gradients(kind: BlockGradientSum, segment: Segment, masks: Masks) -> Totals:
     block = Block(segment, masks)
@@ -66,4 +89,4 @@ def measure_block_gradients(kind: BlockGradientSum, segment: Segment, masks: Mas
             for target in segment.targets:
                 add_term(totals, kind, target, target.values(), target.gradient())
             segment.module.zero_grad()
-    return totals
+    return {path: block.processes.sum(total) for path, total in totals.items()}

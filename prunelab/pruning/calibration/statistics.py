@@ -74,7 +74,7 @@ class Needs:
         self.from_blocks = [need for need in gradients if need.by_block]
         self.runs_blocks = self.inputs or bool(self.from_blocks)
         self.by_sample = bool(self.from_blocks) or any(need.by_sample for need in self.input_sums)
-        self.can_share = not self.from_blocks and all(need.adds_over_samples for need in self.from_calibration)
+        self.can_share = all(need.adds_over_samples for need in (*self.from_calibration, *self.from_blocks))
 
 
 class InputStatistics:

@@ -26,6 +26,8 @@ class Method(ABC):
             error that is left after a refit, or a `UnitMethod`'s own rule.
         solves_on_grid: Whether it has `solve_on_grid`.
         solves_together: Whether several processes can share the work on one layer, through `inputs.solvers`.
+        refines_together: Whether its `refine` lets processes share the samples, through `block.draw` and
+            `block.backward`. A subclass with its own `refine` doesn't inherit this.
         gram_copies: How many copies of a layer's Gram matrix it works on at once, for the memory estimate.
     """
 
@@ -33,9 +35,12 @@ class Method(ABC):
     ranks_units: ClassVar[Ranking | None] = None
     solves_on_grid: ClassVar[bool] = False
     solves_together: ClassVar[bool] = False
+    refines_together: ClassVar[bool] = False
     gram_copies: ClassVar[int] = 3
 
     def __init_subclass__(cls) -> None:
+        if "refine" in vars(cls) and "refines_together" not in vars(cls):
+            cls.refines_together = False
         if vars(cls).keys() & {"needs", "score", "solve", "sparsity_stages"}:
             kept = {"ranks_units"} if cls.ranks_units == "own" else set()
             inherited = {"ranks_units", "solves_on_grid", "solves_together", "gram_copies", "solve_weighed"}

@@ -14,12 +14,14 @@ from prunelab import Block, BlockGradientSum, Group, InputError, InputStatistics
 class _RegionalGradient(BlockGradientSum):
     """The mean over samples of the squared gradient of the norm of the block's output."""
 
+    adds_over_samples = True
+
     def term(self, weight: Tensor, gradient: Tensor) -> Tensor:
         return gradient.square()
 
     def block_losses(self, block: Block) -> Iterator[Tensor]:
         for sample in range(len(block)):
-            yield block.output(sample).norm() / math.sqrt(len(block))
+            yield block.output(sample).norm() / math.sqrt(block.total)
 
 
 _REGIONAL = _RegionalGradient()
@@ -33,8 +35,8 @@ class WandaPlusPlus(ScoredMethod):
     Args:
         gradient_weight: The factor a.
         rounds: Of the fit. Each ends with the pruned weights at zero again. 0 leaves only the score.
-        samples: How many calibration samples a round draws. Each is one step.
-        rate: The learning rate.
+        samples: How many calibration samples a round draws. A step has one from each process.
+        rate: The learning rate for steps of one sample. It grows with the root of their number (Malladi et al., 2022).
     """
 
     gradient_weight: float = 100.0
@@ -44,6 +46,7 @@ class WandaPlusPlus(ScoredMethod):
 
     needs = Statistic.INPUT_NORM, _REGIONAL
     compares = Group.ROW
+    refines_together = True
 
     def __post_init__(self) -> None:
         if not (self.gradient_weight >= 0 and self.rounds >= 0 and self.samples > 0 and self.rate > 0):
@@ -57,12 +60,9 @@ class WandaPlusPlus(ScoredMethod):
         return self.rounds > 0
 
     def refine(self, block: Block) -> None:
-        optimizer = torch.optim.RMSprop(block.weights, self.rate)
+        optimizer = torch.optim.RMSprop(block.weights, self.rate * math.sqrt(block.processes.count))
         for _ in range(self.rounds):
-            for sample in torch.randperm(len(block))[: self.samples].tolist():
-                loss = functional.mse_loss(block.output(sample), block.dense_output(sample))
-                if loss.requires_grad:  # an expert may get none of the sample's tokens
-                    optimizer.zero_grad()
-                    loss.backward()
-                    optimizer.step()
+            for sample in block.draw(self.samples):
+                block.backward(functional.mse_loss(block.output(sample), block.dense_output(sample)))
+                optimizer.step()
             block.apply_masks()
