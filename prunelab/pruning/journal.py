@@ -14,7 +14,7 @@ from torch import Tensor
 
 from prunelab.core.distributed import ALONE, Processes, Tensors
 from prunelab.core.files import check_version
-from prunelab.core.notes import note, reported_together
+from prunelab.core.notes import Notes, note, reported_together
 from prunelab.core.saved import read_checked, save_tensors, streamed
 from prunelab.core.stopping import StopRequest
 from prunelab.pruning.calibration.segments import Segment
@@ -22,6 +22,8 @@ from prunelab.pruning.masks import Masks, pack_bits, unpack_bits
 
 _FORMAT_VERSION = 1
 SECONDS_BETWEEN_SAVES = 600
+_SHARE_WORTH_SAVING = 0.1  # of that, for a finished pass. Or several in a row could lose more than one interval.
+_NEXT_ITEM = "next"
 
 T = TypeVar("T")
 
@@ -57,9 +59,7 @@ class Journal:
     def record(self, name: str, work: Callable[[], Tensors]) -> Tensors:
         with reported_together() as notes:
             tensors = work()
-        if self.folder is not None and self.processes.index == 0:
-            content = {"tensors": tensors, "notes": notes, "random": torch.get_rng_state()}
-            save_tensors({"format_version": _FORMAT_VERSION, **content}, self.folder / f"{name}.pt")
+        self._save(name, tensors, notes)
         return tensors
 
     def once(self, name: str, work: Callable[[], Tensors], keep: Callable[[Tensor], Tensor] = Tensor.clone) -> Tensors:
@@ -125,11 +125,41 @@ class Journal:
         for item in islice(items, done, None):
             yield item
             done += 1
-            if self.folder and self.processes.any(time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES):
+            if self._is_due(saved_at):
                 save()
                 saved_at = time.monotonic()
-        if self.folder and self.processes.any(time.monotonic() - began >= SECONDS_BETWEEN_SAVES / 10):
-            save()  # or several passes in a row could lose more than one interval
+        if self._is_due(began, _SHARE_WORTH_SAVING):
+            save()
+
+    def results(
+        self, name: str, work: Callable[[T], Tensors], items: Iterable[T], keep: Callable[[Tensor], Tensor] = Tensor.cpu
+    ) -> list[Tensors]:
+        """What `work` gives for each item of a long pass, as `keep` holds it. New ones are recorded now and then."""
+        found: list[Tensors] = []
+        while (saved := self.recall(f"{name}-from-{len(found)}")) is not None:
+            for key, tensor in saved:
+                if key == _NEXT_ITEM:
+                    found += [{} for _ in range(int(tensor) - len(found))]
+                else:
+                    place, _, label = key.partition(" ")
+                    found[int(place)][label] = keep(tensor.clone())
+        start, notes = len(found), Notes()
+        began = saved_at = time.monotonic()
+
+        def save() -> None:
+            new = {f"{at} {label}": tensor for at in range(start, len(found)) for label, tensor in found[at].items()}
+            self._save(f"{name}-from-{start}", {_NEXT_ITEM: torch.tensor(len(found))} | new, notes)
+
+        for item in islice(items, start, None):
+            with reported_together() as made:
+                found.append({label: keep(tensor) for label, tensor in work(item).items()})
+            notes |= {message: [*notes.get(message, ()), *layers] for message, layers in made.items()}
+            if self._is_due(saved_at):
+                save()
+                start, saved_at = len(found), time.monotonic()
+        if start < len(found) and self._is_due(began, _SHARE_WORTH_SAVING):
+            save()
+        return found
 
     def forget(self, name: str) -> None:
         if self.folder is not None and self.processes.index == 0:
@@ -156,6 +186,14 @@ class Journal:
             yield after_step
         if self.processes.any(stop.is_made):
             raise KeyboardInterrupt
+
+    def _is_due(self, since: float, share: float = 1) -> bool:
+        return self.folder is not None and self.processes.any(time.monotonic() - since >= share * SECONDS_BETWEEN_SAVES)
+
+    def _save(self, name: str, tensors: Tensors, notes: Notes) -> None:
+        if self.folder is not None and self.processes.index == 0:
+            content = {"tensors": tensors, "notes": notes, "random": torch.get_rng_state()}
+            save_tensors({"format_version": _FORMAT_VERSION, **content}, self.folder / f"{name}.pt")
 
 
 def as_tensors(value: Any) -> Tensors:

@@ -225,7 +225,7 @@ class Rotate(Stage):
         axes = {path: axes for heads in rotator.heads for path, axes in heads.axes.items()}
         calibrating_bar = partial(bar, "Calibrating")
         moments = gather_moments(
-            context.store, rotator.stream, targets, axes, importance, batches, compute, calibrating_bar
+            context.store, rotator.stream, targets, axes, importance, batches, compute, context.journal, calibrating_bar
         )
         for layer in moments.layers.values():
             layer.bf16 = context.compute(asked).bf16  # even if the network itself doesn't run well in it

@@ -4,7 +4,9 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
+from prunelab.core.notes import note, reported_together, unreported
 from prunelab.evaluation import by_blocks
 from prunelab.evaluation.scoring import Scorer
 from prunelab.pipeline import scores
@@ -13,8 +15,11 @@ from prunelab.pruning.allocations import by_score
 from prunelab.pruning.calibration import gradients, importance
 from prunelab.pruning.learning import distilling
 from prunelab.pruning.learning.teacher import Teacher
+from prunelab.pruning.rotation import moments
 from prunelab.pruning.rotation.heads import Heads
 from prunelab.pruning.rotation.residual import StreamHarm
+from prunelab.pruning.shrinking import own_ranking
+from prunelab.pruning.shrinking.depth import Layers
 from prunelab.pruning.shrinking.search import UnitSearch
 from prunelab.pruning.shrinking.solver import Solver
 from tests.support import same_weights, sentences
@@ -52,17 +57,25 @@ def signalled_at(monkeypatch, owner, work, at):
         (Scorer, "update", 7, 1, ["--evaluate.kl_divergence=true"]),
         (Scorer, "update", 7, 1, ["--evaluate.datasets={other: other.txt}"]),
         (Scorer, "update", 6, 2, ["--model.offload=disk", "--data.batch_size=1"]),
+        (moments, "_measure_block", 2, 1, ROTATED),
+        (moments, "_measure_block", 2, 1, [*ROTATED, "--model.offload=disk"]),
+        (Teacher, "record", 5, 1, ["--pruning.learn.tokens=1400"]),
+        (Layers, "observe", 2, 1, ["--shrink.parameters=0.8", "--pruning.method=SparseGPT"]),
+        (Solver, "_slice", 2, 1, ["--pruning.pattern=neurons", "--pruning.method=ADMM", "--pruning.refit=false"]),
+        (own_ranking, "_checked", 2, 1, ["--pruning.pattern=neurons", "--pruning.method=FLAP"]),
+        (own_ranking._Stack, "_losses", 3, 1, ["--pruning.pattern=layers", "--pruning.method=SLEB"]),
     ],
     ids=[
         *("the stream", "heads", "learning", "a refit", "a search", "importance", "gradients", "sensitivity"),
-        *("a global threshold", "scoring", "a further test set", "offloaded scoring"),
+        *("a global threshold", "scoring", "a further test set", "offloaded scoring", "moments", "offloaded moments"),
+        *("the dense model's outputs", "ranking layers", "slicing", "a method's ranking", "trying without blocks"),
     ],
 )
 def test_sigterm_loses_one_piece_of_work_at_most(fit, monkeypatch, owner, work, at, lost, flags):
     flags = [*flags, "--trainer.max_steps=0"]
     Path("other.txt").write_text("\n".join(sentences(20, seed=2)))
     calls = signalled_at(monkeypatch, owner, work, at)
-    if owner in (importance, gradients, by_score, Scorer):  # these only save now and then
+    if work not in ("of", "learn", "loss", "_refit", "_try", "_slice"):  # the others only save now and then
         monkeypatch.setattr(journal, "SECONDS_BETWEEN_SAVES", 0)
         monkeypatch.setattr(by_blocks, "_TOKENS_AT_ONCE", 64)
     monkeypatch.setattr(distilling, "STEP_TOKENS", 64)
@@ -87,3 +100,24 @@ def test_sums_over_other_weights_are_not_resumed(fit, monkeypatch):
     in_two = len(calls)
     fit("--trainer.max_steps=0", name="straight")
     assert in_two == len(calls) - in_two + 3
+
+
+def test_a_pass_that_stops_twice_gives_each_result_and_note_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "SECONDS_BETWEEN_SAVES", 0)
+    worked, stops = [], {2, 4}
+
+    def square(number):
+        if number in stops:
+            stops.remove(number)
+            raise KeyboardInterrupt
+        worked.append(number)
+        note("Squared", str(number))
+        return {"its square": torch.tensor(number**2)} if number else {}
+
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt), unreported():
+            journal.Journal(tmp_path).results("squares", square, range(5))
+    with unreported(), reported_together() as notes:
+        found = journal.Journal(tmp_path).results("squares", square, range(5))
+    assert found == [{}, *({"its square": value} for value in (1, 4, 9, 16))]
+    assert (worked, notes) == ([0, 1, 2, 3, 4], {"Squared": list("01234")})

@@ -12,7 +12,7 @@ from prunelab.pruning import journal
 from prunelab.pruning.learning import distilling
 from prunelab.pruning.learning.inputs import sample_texts
 from prunelab.pruning.learning.student import Student
-from prunelab.pruning.learning.teacher import Teacher, _coarse_divergence
+from prunelab.pruning.learning.teacher import Teacher, TeacherOutputs, _coarse_divergence
 from prunelab.pruning.patterns.shapes import NOfM
 from tests.support import mlp, same_weights, sparsity_of, tiny_classifier, tiny_lm, tiny_resnet, token_batches
 
@@ -47,7 +47,7 @@ def test_the_teacher_gives_the_gradient_of_the_divergence(kind, changes):
     network = deepcopy(dense)
     with torch.no_grad():
         teacher = Teacher(network, [], set(), batch, CPU)
-        lesson = teacher.record(batch, torch.clone)
+        lesson = TeacherOutputs.of(batch, teacher.record(batch))
     assert (teacher.head is None) == bool(changes)
     prune(network, sparsity=0.5)
     weight = network.model.layers[0].mlp.up_proj.weight

@@ -67,8 +67,10 @@ class DistillationRun:
         with self._on_device(changes=False):
             self.teacher = Teacher(self.network, blocks, {target.module for target in targets}, like, self.compute)
             written = self._sampled(read, like)
-            batches = self.bar("Recording the dense model", "batch", self._own_part([*read, *written]))
-            self.recorded = [self.teacher.record(batch, Tensor.cpu) for batch in batches]
+            batches = self._own_part([*read, *written])
+            tracked = self.bar("Recording the dense model", "batch", batches)
+            outputs = self.journal.own().results("dense", self.teacher.record, tracked)
+            self.recorded = list(map(TeacherOutputs.of, batches, outputs))
         distinct = sum(map(token_count, [*read, *written]))
         if written and self.options.sampled is None:
             note(

@@ -1,6 +1,5 @@
 """The dense model's outputs, stored compactly so that the model itself needn't stay."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from prunelab.core.distributed import Tensors
 from prunelab.core.precision import Compute
 from prunelab.models.batches import call, leading, moved, prediction, real_tokens, without_padding
 from prunelab.models.blocks import outputs_of
@@ -27,6 +27,13 @@ class TeacherOutputs:
     batch: Any
     outputs: list[Tensor]
     hidden: list[Tensor]
+
+    @classmethod
+    def of(cls, batch: Any, recorded: Tensors) -> "TeacherOutputs":
+        def all_of(kind: str) -> list[Tensor]:
+            return [tensor.cpu() for name, tensor in recorded.items() if name.startswith(kind)]
+
+        return cls(batch, all_of("output"), all_of("hidden"))
 
 
 class Teacher:
@@ -51,12 +58,13 @@ class Teacher:
             self.head = head
             self.dense_head = [None if each is None else each.cpu().clone() for each in (head.weight, head.bias)]
 
-    def record(self, batch: Any, keep: Callable[[Tensor], Tensor]) -> TeacherOutputs:
+    def record(self, batch: Any) -> Tensors:
         rows, hidden = self._run(batch)
         outputs = [rows.half() if self.head is not None and rows.abs().max() < 2**15 else rows]
         if self.head is None and self.classifies:
             outputs = list(rows.float().log_softmax(-1).topk(min(_TOP_CLASSES, rows.shape[1])))
-        return TeacherOutputs(batch, list(map(keep, outputs)), [keep(each.bfloat16()) for each in hidden])
+        recorded = {f"output-{place}": each for place, each in enumerate(outputs)}
+        return recorded | {f"hidden-{place}": each.bfloat16() for place, each in enumerate(hidden)}
 
     def loss(self, record: TeacherOutputs, hidden_weight: float) -> Tensor:
         """Has the gradient of the mean KL divergence, or of the relative error for outputs that aren't logits."""

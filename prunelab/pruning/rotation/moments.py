@@ -18,11 +18,10 @@ from prunelab.pruning.calibration.importance import OUTPUT_FLOOR, Importance
 from prunelab.pruning.calibration.observation import gather, settled, trace
 from prunelab.pruning.calibration.segments import Segment, count_segments, walk
 from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
+from prunelab.pruning.journal import Journal
 from prunelab.pruning.rotation.stream import Norm, Stream
 
 _DAMPING = 0.1  # of the median diagonal entry
-
-Keep = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +52,12 @@ class Side:
         index = members[:, :, None], members[:, None]
         return Side(self.moments[index], self.inverse[index])
 
-    def kept(self, keep: Keep) -> "Side":
-        return Side(keep(self.moments), keep(self.inverse))
+    def named(self, name: str) -> Tensors:
+        return {f"{name} moments": self.moments, f"{name} inverse": self.inverse}
+
+    @classmethod
+    def among(cls, tensors: Tensors, name: str) -> "Side":
+        return cls(tensors[f"{name} moments"], tensors[f"{name} inverse"])
 
 
 def _rotated_diagonal(symmetric: Tensor, rotation: Tensor) -> Tensor:
@@ -112,43 +115,66 @@ def gather_moments(
     importance: Importance,
     batches: Sequence[Any],
     compute: Compute,
+    journal: Journal,
     bar: Callable[..., Iterable[Segment]],
 ) -> Moments:
     """`head_axes` has, for some layers, the axes of each head on the side that isn't the stream."""
-    found, keep = Moments({}, {}), store.keeper() if store.by_blocks else lambda tensor: tensor
+    keep = store.keeper() if store.by_blocks else lambda tensor: tensor.to(compute.device)
     norms = {reader.path: norm for norm in stream.norms for reader in norm.readers}
+    measure = partial(_measure_block, norms, head_axes, importance, stream.width)
     with closing(walk(store, targets, batches, compute, follow_dense=False)) as segments:
-        for segment in bar("block", segments, count_segments(store.network, targets)):
-            readers = {target: norms[target.path] for target in segment.targets if target.path in norms}
-            grams = _grams(segment, readers)
-            measured = {target: _measured(importance, target, compute.device) for target in segment.targets}
-            costs = {target: _output_costs(importance, target, measured[target]) for target in readers}
-            outputs = {}
-            for target, moments in measured.items():
-                if target in readers and target.path not in head_axes:
-                    continue
-                if moments is not None and moments.ndim == 2:
-                    outputs[target] = moments
-                elif target in readers:
-                    outputs[target] = costs[target].to(compute.device).diag()
-                else:
-                    block = importance.blocks.get(segment.module)
-                    block = torch.eye(stream.width) if block is None or not block.any() else block
-                    outputs[target] = block.to(compute.device)
-            sides = _sides([*grams.values(), *outputs.values()], compute.processes)
-            at_inputs = dict(zip(grams, sides[: len(grams)], strict=True))
-            at_outputs = dict(zip(outputs, sides[len(grams) :], strict=True))
-            kept = {norm: at_inputs[norm].kept(keep) for norm in readers.values()}
-            for target, moments in measured.items():
-                if target in readers:
-                    norm, other = readers[target], at_outputs.get(target)
-                    layer = Layer(target, norm.gain, kept[norm], costs[target], moments is not None)
-                else:
-                    other, is_whole = at_inputs[target], moments is not None and moments.ndim == 2
-                    layer = Layer(target, None, at_outputs[target].kept(keep), other.costs().cpu(), is_whole)
-                found.layers[target.path] = layer
-                if other and target.path in head_axes:
-                    found.head_sides[target.path] = other.blocks(head_axes[target.path]).kept(keep)
+        tracked = bar("block", segments, count_segments(store.network, targets))
+        blocks = journal.results("moments", measure, tracked, keep)
+    found = Moments({}, {})
+    for tensors in blocks:
+        sides: dict[Norm | Target, Side] = {}
+        for target in (target for target in targets if f"{target.path} costs" in tensors):
+            path, norm = target.path, norms.get(target.path)
+            side = sides[norm or target] = sides.get(norm or target) or Side.among(tensors, f"{path} stream")
+            costs, is_measured = tensors[f"{path} costs"].cpu(), bool(tensors[f"{path} is measured"])
+            found.layers[path] = Layer(target, norm.gain if norm else None, side, costs, is_measured)
+            if path in head_axes:
+                found.head_sides[path] = Side.among(tensors, f"{path} heads")
+    return found
+
+
+def _measure_block(
+    norms: dict[str, Norm], head_axes: dict[str, Tensor], importance: Importance, width: int, segment: Segment
+) -> Tensors:
+    """By each layer's path. A norm's side is under the first of its readers."""
+    device = segment.compute.device
+    readers = {target: norms[target.path] for target in segment.targets if target.path in norms}
+    grams = _grams(segment, readers)
+    measured = {target: _measured(importance, target, device) for target in segment.targets}
+    costs = {target: _output_costs(importance, target, measured[target]) for target in readers}
+    outputs = {}
+    for target, moments in measured.items():
+        if target in readers and target.path not in head_axes:
+            continue
+        if moments is not None and moments.ndim == 2:
+            outputs[target] = moments
+        elif target in readers:
+            outputs[target] = costs[target].to(device).diag()
+        else:
+            block = importance.blocks.get(segment.module)
+            outputs[target] = (torch.eye(width) if block is None or not block.any() else block).to(device)
+    sides = _sides([*grams.values(), *outputs.values()], segment.compute.processes)
+    at_inputs = dict(zip(grams, sides[: len(grams)], strict=True))
+    at_outputs = dict(zip(outputs, sides[len(grams) :], strict=True))
+    found: Tensors = {}
+    for target, moments in measured.items():
+        path = target.path
+        if target in readers:
+            side, other = at_inputs.pop(readers[target], None), at_outputs.get(target)
+            is_measured = moments is not None
+        else:
+            side, other = at_outputs[target], at_inputs[target]
+            is_measured, costs[target] = moments is not None and moments.ndim == 2, other.costs()
+        found |= {f"{path} costs": costs[target], f"{path} is measured": torch.tensor(is_measured)}
+        if side:
+            found |= side.named(f"{path} stream")
+        if other and path in head_axes:
+            found |= other.blocks(head_axes[path]).named(f"{path} heads")
     return found
 
 

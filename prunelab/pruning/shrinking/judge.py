@@ -11,7 +11,7 @@ from prunelab.compat.overrides import overridden
 from prunelab.compat.torch import tree_map_only
 from prunelab.models.batches import divisible, main_input, pieces, tensors_in
 from prunelab.pruning.learning.inputs import token_count
-from prunelab.pruning.learning.teacher import Teacher
+from prunelab.pruning.learning.teacher import Teacher, TeacherOutputs
 from prunelab.pruning.shrinking.base import ShrinkingContext
 from prunelab.pruning.shrinking.units import Transformer
 
@@ -38,7 +38,8 @@ class Judge:
         self.compute, network = context.compute_for(model.landmarks()), context.store.network
         with context.store.whole():
             self._teacher = Teacher(network, [], set(network.modules()), samples[0], self.compute)
-            self._records = [self._teacher.record(each, Tensor.cpu) for each in _joined([starts[i] for i in judged])]
+            batches = _joined([starts[index] for index in judged])
+            self._records = [TeacherOutputs.of(batch, self._teacher.record(batch)) for batch in batches]
 
     def harm(self, network: nn.Module) -> float:
         """The mean KL divergence, or the relative error if the outputs aren't logits."""

@@ -1,5 +1,6 @@
 """Let a `UnitMethod` choose the units."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.compat.torch import tree_map_only
+from prunelab.core.distributed import Tensors
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.core.progress import progress_bar
@@ -18,6 +20,7 @@ from prunelab.models.modes import method_replaced
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.gradients import Calibration, measure_gradients
 from prunelab.pruning.calibration.observation import gather, trace
+from prunelab.pruning.calibration.segments import Segment
 from prunelab.pruning.calibration.statistics import InputStatistics, Needs, Statistic
 from prunelab.pruning.methods.unit_method import Score, Stack, UnitMethod, UnitWeights
 from prunelab.pruning.shrinking.base import ShrinkingContext
@@ -50,9 +53,8 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
     for number, kind in enumerate(needs.from_calibration):
         journal, processes = context.journal.part(f"gradients-{number}"), context.compute_for(layers).processes
         totals.append((kind, measure_gradients(kind, context.store, layers, calibration, processes, journal)))
-    ranked: dict[Target, Ranked] = {}
 
-    def rank(seen: dict[Tensor, InputStatistics]) -> None:
+    def rank(seen: dict[Tensor, InputStatistics]) -> Tensors:
         def statistics(weight: Tensor) -> InputStatistics:
             layer = owners[weight]
             return seen[weight].with_sums([(k, layer.as_matrix(t[layer.path]).to(weight.device)) for k, t in totals])
@@ -60,22 +62,28 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
         def summed(unit: Width, reader: Target, score: Score) -> Tensor:
             return unit.sum_by_unit(reader, lambda w: owners[w].as_weight(score(owners[w].matrix(), statistics(w))))
 
+        found = {}
         for reader, (unit, _) in groups.items():
             if reader.weight in seen:
                 inputs = statistics(reader.weight)
                 given = UnitWeights(unit.name, reader.matrix(), inputs, unit.sum_inputs, partial(summed, unit, reader))
-                ranked[reader] = Ranked(
-                    _checked(method, method.score_units(given), unit.count_in(reader)), method.stand_in(inputs)
-                )
+                found[reader.name] = _checked(method, method.score_units(given), unit.count_in(reader))
+                if (stand_in := method.stand_in(inputs)) is not None:
+                    found[f"{reader.name} stand-in"] = stand_in
                 inputs.report(reader.name)
+        return found
 
-    if not needs.inputs:
-        rank({layer.weight: InputStatistics(layer.shape[1], Statistic.NONE, layer.weight.device) for layer in layers})
-        return ranked
-    with context.walk(layers, False) as segments:
-        for segment in segments:
-            rank({layer.weight: inputs for layer, inputs in gather(segment, trace(segment), needs.all)})
-    return ranked
+    def rank_block(segment: Segment) -> Tensors:
+        return rank({layer.weight: inputs for layer, inputs in gather(segment, trace(segment), needs.all)})
+
+    if needs.inputs:
+        with context.walk(layers, False) as segments:
+            found = dict(ChainMap(*context.journal.results("widths", rank_block, segments)))
+    else:
+        found = rank(
+            {each.weight: InputStatistics(each.shape[1], Statistic.NONE, each.weight.device) for each in layers}
+        )
+    return {each: Ranked(found[each.name], found.get(f"{each.name} stand-in")) for each in groups if each.name in found}
 
 
 def _checked(method: UnitMethod, scores: Tensor, count: int) -> Tensor:
@@ -106,18 +114,23 @@ class _Stack(Stack):
     def losses_without(
         self, removed: Sequence[int], candidates: Sequence[int], samples: int | None = None
     ) -> dict[int, float]:
-        def measure() -> dict[str, Tensor]:
+        name = f"without-{hash((tuple(removed), tuple(candidates), samples or 0)):x}"
+
+        def on_batch(batch: Any) -> Tensors:
+            losses = self._losses(moved(batch, self._context.store.device), removed, candidates)
+            return {"losses": torch.tensor(losses, dtype=torch.float64)}
+
+        def measure() -> Tensors:
             context = replace(self._context, batches=list(first_samples(self._context.batches, samples)))
             context = context.shared(self._layers.model.landmarks())
             with context.store.whole():
                 tracked = progress_bar(
                     "Trying without each block", "batch", context.batches, shown=context.show_progress
                 )
-                losses = [self._losses(moved(batch, context.store.device), removed, candidates) for batch in tracked]
-            total = context.compute_for([]).processes.sum(torch.tensor(losses, dtype=torch.float64).sum(0))
+                found = context.journal.own().results(name, on_batch, tracked)
+            total = context.compute_for([]).processes.sum(torch.stack([each["losses"] for each in found]).sum(0))
             return {"losses": total.nan_to_num(torch.inf)}
 
-        name = f"without-{hash((tuple(removed), tuple(candidates), samples or 0)):x}"
         return dict(zip(candidates, self._context.journal.once(name, measure)["losses"].tolist(), strict=True))
 
     def _losses(self, batch: Any, removed: Sequence[int], candidates: Sequence[int]) -> list[float]:

@@ -1,7 +1,7 @@
 """Choose a transformer's units for given sizes, and fit what survives to the dense model, a block at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ from prunelab.pruning.calibration.importance import Importance, measure_importan
 from prunelab.pruning.calibration.observation import gather, trace
 from prunelab.pruning.calibration.segments import IsolatedBlock, Segment
 from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
+from prunelab.pruning.journal import Journal
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.methods.unit_method import UnitMethod
 from prunelab.pruning.reconstruction import reconstruct
@@ -49,11 +50,26 @@ def rank(units: Sequence[Unit], context: ShrinkingContext) -> None:
         for unit in ahead:
             unit.rank_by_weights()
     elif ahead and (context.method is None or len(units) > 1):  # a search tries each kind by these ranks
-        landmarks = ahead[0].model.landmarks()
+        _rank_on_data(ahead, context)
+
+
+def _rank_on_data(units: Sequence[RankedAhead], context: ShrinkingContext) -> None:
+    def scores() -> Tensors:
+        return {f"{unit.name} {place}": each for unit in units for place, each in unit.scores.items()}
+
+    def restore(saved: Tensors) -> None:
+        for unit in units:
+            unit.scores = {place: saved[f"{unit.name} {place}"].clone() for place in unit.scores}
+
+    def observed() -> Tensors:
+        landmarks = units[0].model.landmarks()
         with context.shared(landmarks).walk(landmarks, False) as segments:
-            for segment in segments:
-                for unit in ahead:
+            for segment in context.journal.remaining("ranking", segments, scores, restore):
+                for unit in units:
                     unit.observe(segment)
+        return scores()
+
+    restore(context.journal.once("ranks", observed))
 
 
 @dataclass
@@ -90,9 +106,10 @@ class Solver:
         if context.refit and (self._differs or self.layers):
             self._refit_blocks()
         elif unranked:
+            journal = context.journal.part("slices")
             with context.shared(unranked, context.ranking == "error").walk(self._in_order(unranked), False) as segments:
-                for segment in segments:
-                    self._slice(segment)
+                for index, segment in enumerate(segments):
+                    self._choose_once(journal, index, segment, self._slice)
         for reader in (reader for reader in self.readers if reader.name not in self.kept):  # its block goes
             self._settle(reader)
         return self.kept
@@ -124,8 +141,18 @@ class Solver:
         with context.walk(targets, True) as segments:
             for index, segment in enumerate(segments):
                 if self._prepare(segment):
-                    chosen = journal.change_once(index, segment, None, partial(self._refit, segment))
-                    self.kept |= {name: units.tolist() for name, units in chosen.items()}
+                    self._choose_once(journal, index, segment, self._refit)
+
+    def _choose_once(self, journal: Journal, index: int, segment: Segment, change: Callable[[Segment], None]) -> None:
+        """Change a block, and enter the units that stay in it."""
+
+        def staying() -> Tensors:
+            change(segment)
+            readers = [target for target in segment.targets if target.weight in self._unit_of]
+            return {reader.name: torch.tensor(self._settle(reader)) for reader in readers}
+
+        chosen = journal.change_once(index, segment, None, staying)
+        self.kept |= {name: units.tolist() for name, units in chosen.items()}
 
     def _refitted(self) -> list[Target]:
         model = self.model
@@ -165,8 +192,7 @@ class Solver:
                 silence.enter_context(unit.silenced(self.kept))
             yield
 
-    def _refit(self, segment: Segment) -> Tensors:
-        """Gives the units that stay in the block."""
+    def _refit(self, segment: Segment) -> None:
         vectors = [each for each in segment.own_parameters() if each.ndim == 1]
         if self.hidden:
             self.hidden.zero(vectors, self.kept)
@@ -187,8 +213,6 @@ class Solver:
                 reconstruct(segment, masks, self.context.reconstruction, self.importance)
         if self.hidden:
             self.hidden.zero(vectors, self.kept)
-        readers = [target for target in segment.targets if target.weight in self._unit_of]
-        return {reader.name: torch.tensor(self._settle(reader)) for reader in readers}
 
     def _parts(self, segment: Segment) -> list[Target]:
         """The plain layers, and of those experts that lose neurons, each one that stays."""
