@@ -11,6 +11,7 @@ from .core.precision import eigh as eigh, linear as linear
 from .data.chat import ChatData as ChatData
 from .data.images import ImageData as ImageData
 from .data.python_docs import PythonDocs as PythonDocs
+from .data.sentences import SentenceData as SentenceData
 from .data.seq2seq import Seq2SeqData as Seq2SeqData
 from .data.speech import SpeechData as SpeechData
 from .data.text import TextData as TextData

@@ -11,6 +11,7 @@ BEST = f"--config={CONFIGS / 'best.yaml'}"
 AT_ONCE = [BEST, f"--shrink.parameters={SHARE}"]
 RANDOM = "--data.calibration_sampling=random"
 CASES = {f"seed-{seed}": [*AT_ONCE, RANDOM, f"--seed_everything={seed}"] for seed in range(3)}
+CASES |= {f"{name}-96": [*flags, "--pruning.calibration_samples=96"] for name, flags in CASES.items()}
 CASES["spaced"] = AT_ONCE
 CASES["moved"] = [*AT_ONCE, "--data.train={valid}", "--data.batch_size=4"]
 CASES["latency"] = [BEST, f"--shrink.latency={LATENCY}", "--data.batch_size=1"]

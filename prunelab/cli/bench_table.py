@@ -27,8 +27,7 @@ from prunelab.export.to_gguf import gguf_context
 from prunelab.export.to_onnx import open_onnx
 from prunelab.models.pretrained import revision_of, trusting
 from prunelab.models.sampling import writes_text
-from prunelab.pipeline.first_model import find_first_model
-from prunelab.runs.origin import inherited_origin, run_of
+from prunelab.runs.origin import find_first_model, inherited_origin, run_of
 from prunelab.runs.result import Origin, headline_metrics
 
 _FIGURES = (".png", ".pdf")

@@ -21,7 +21,7 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(f"prunelab {command}", description=description)
     parser.add_argument("run", type=Path, help="the run's folder")
     parser.add_argument(
-        "--formats", "--export.formats", nargs="+", required=True, help="of packed, gguf, imatrix, onnx"
+        "--formats", "--export.formats", nargs="+", required=True, help="of packed, gguf, imatrix, onnx, onnx_int8"
     )
     parser.add_argument("--gguf_type", "--export.gguf_type", help=f"{', '.join(get_args(GGUFType))}; F16 by default")
     options = parser.parse_args(args)
@@ -36,14 +36,19 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     if not folder.result.complete or exports is None:
         raise InputError(f"{folder.path} isn't a finished run. Name the output_dir of a `prunelab fit` that has ended.")
     formats.check_room(folder.path, exports)
-    formats.check(load(folder.export), load_tokenizer(str(folder.export)))
-    batches = calibration_of(folder) if "imatrix" in names else []
+    network = load(folder.export)
+    formats.check(network, load_tokenizer(str(folder.export)))
+    batches = calibration_of(folder) if formats.calibrating(network) else []
+    del network
     with folder.amended():
         if "gguf" in names and (options.gguf_type or "F16") != exports.get("gguf_type"):
             folder.result.metrics.pop("gguf", None)
         formats.write(folder.path, exports, lambda: batches)
     for name in names:
         print(f"{folder.path / PATHS[name]}: {filesize.decimal(exports['bytes'][name])}")
+    if "onnx_int8" in names:
+        files = " ".join(map(as_argument, (folder.path, folder.path / PATHS["onnx_int8"])))
+        print(f"The run's figures don't hold for int8. Score it with `prunelab bench {files}` and --data.test.")
     if "gguf" in names:
         file = as_argument(folder.path / PATHS["gguf"])
         print(f"GGUF rounds the weights, so the run's figures don't hold for it. Score it with: prunelab test {file}")

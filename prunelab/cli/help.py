@@ -8,7 +8,7 @@ _MODEL = """\
 _DATA = """\
 data:
   --data CLASS                  TextData (default), ChatData, TextClassificationData, ImageData,
-                                TokenClassificationData, Seq2SeqData or SpeechData
+                                SentenceData, TokenClassificationData, Seq2SeqData or SpeechData
   --data.train SOURCE           a file, a folder or a hub data set
   --data.validation SOURCE      by default, 5% cut from train
   --data.test SOURCE            by default, another 5% cut from train
@@ -52,7 +52,7 @@ pruning:
   --pruning.allocation CLASS    Uniform (default), Global, ERK, OWL, AlphaPruning, Sensitivity or PerLayer
   --pruning.quantize GRID       int8 or int4, solved together with the mask; or iq4_nl, with no mask
   --pruning.rotate WHEN         true or auto, to first change the axes to ones where pruning does less harm
-  --shrink.parameters SHARE     remove whole units until only that share is left; or --shrink.latency
+  --shrink.parameters SHARE     remove whole units until that share is left; or --shrink.macs, --shrink.latency
   --pruning.exclude PATTERNS    layers to leave dense, such as "*.down_proj"
   --pruning.calibration_samples N    windows or examples to calibrate on (128)
   --schedule.end_step N         prune gradually, until this step of training
@@ -69,7 +69,7 @@ training:
 results:
   --output_dir FOLDER           by default, runs/<model>-<method>-<hash>
 {_EVALUATION}\
-  --export.formats LIST         [safetensors], and any of packed, gguf, imatrix and onnx
+  --export.formats LIST         [safetensors], and any of packed, gguf, imatrix, onnx and onnx_int8
 
 {_MORE}"""
 _SCORE = f"""\

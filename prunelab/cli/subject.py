@@ -107,7 +107,7 @@ def calibration_of(run: RunFolder) -> list[Any]:
     subject.prepare_data()
     samples = subject.settings["pruning"]["calibration_samples"]
     if not hasattr(subject.data, "calibration_dataloader"):
-        raise InputError("The format imatrix needs the run's data module to have a calibration_dataloader.")
+        raise InputError("That format needs the run's data module to have a calibration_dataloader.")
     batches = list(first_samples(subject.data.calibration_dataloader(samples), samples))
     if run.result.privacy:
         check_private_calibration(subject.data)

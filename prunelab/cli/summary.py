@@ -14,7 +14,7 @@ from prunelab.core.notes import describe_note
 from prunelab.export.checksums import Exports
 from prunelab.export.formats import PATHS
 from prunelab.runs.folder import RunFolder
-from prunelab.runs.result import TASKS, Figures, RunResult, figure_text, metric_title, shown_metrics
+from prunelab.runs.result import TASKS, Figures, RunResult, figure_text, macs_text, metric_title, shown_metrics
 from prunelab.study.comparison import STAGES
 from prunelab.study.protocols import WINDOW_RULES
 from prunelab.study.stage_table import stage_table
@@ -84,16 +84,20 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
     if search:
         for name, size in search["sizes"].items():
             yield f"Kept, {name}", f"{size:,} of {search['dense'][name]:,}"
-        for name in (name for name in ("parameters", "latency") if name in search):
-            yield f"Kept, {name}", f"{search[name]:.1%}"
+        for name, title in {"parameters": "parameters", "macs": "multiply-adds", "latency": "latency"}.items():
+            if name in search:
+                yield f"Kept, {title}", f"{search[name]:.1%}"
+    if result.macs and "final" in result.macs:
+        yield "Multiply-adds", macs_text(result.macs)
     for name in result.headline or ["loss"]:
         title = metric_title(name)
         digits = 2 if name.endswith("perplexity") else 4
-        for stage in (*STAGES, "gguf"):
+        for stage in (*STAGES, "gguf", "onnx_int8"):
             if name in metrics.get(stage, {}) and not (stage == "validation" and name.startswith(TASKS)):
                 yield f"{title}, {stage}", figure_text(metrics[stage], name, digits) + _remark(result, stage)
-        if "gguf" in export["bytes"] and "gguf" not in metrics and name in metrics.get("final", {}):
-            yield f"{title}, gguf", "not scored"
+        for rounded in ("gguf", "onnx_int8"):
+            if rounded in export["bytes"] and rounded not in metrics and name in metrics.get("final", {}):
+                yield f"{title}, {rounded}", "not scored"
     privacy = result.privacy
     if privacy:
         yield "Privacy", f"epsilon {privacy['epsilon']:.3g} at delta {privacy['delta']:g}"
@@ -109,7 +113,7 @@ def _summary_rows(result: RunResult) -> Iterator[tuple[str, str]]:
         yield "Peak device memory", filesize.decimal(result.peak_device_memory_bytes)
     for name, size in export["bytes"].items():
         dense = filesize.decimal(export["dense_bytes"])
-        own_types = {"gguf": export.get("gguf_type"), "imatrix": "float32", "onnx": "float32"}
+        own_types = {"gguf": export.get("gguf_type"), "imatrix": "float32", "onnx": "float32", "onnx_int8": "int8"}
         stored = own_types.get(name, f"{export['dtype']} (dense: {dense})")
         yield f"On disk, {name}", f"{filesize.decimal(size)} in {stored}"
 

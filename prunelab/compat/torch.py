@@ -1,6 +1,7 @@
 """torch's private functions and attributes, and its sharded tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -17,6 +18,8 @@ from torch.utils._pytree import (
     tree_map as tree_map,
     tree_map_only as tree_map_only,
 )
+
+from prunelab.compat.overrides import overridden
 
 has_avx512_bf16, has_amx = torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_tile_supported
 onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
@@ -62,3 +65,15 @@ def stored_buffers(network: nn.Module) -> dict[str, Tensor]:
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     }
+
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+@contextmanager
+def without_fused_layers(recurrent_too: bool) -> Iterator[None]:
+    """torch's own transformer and recurrent layers are otherwise single kernels, which hide their products."""
+    backends: Any = torch.backends
+    libraries = [(backends.mkldnn, False), (backends.cudnn, False)] if recurrent_too else []
+    with overridden("_is_fastpath_enabled", [(backends.mha, False)]), overridden("enabled", libraries):
+        yield

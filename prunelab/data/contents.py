@@ -1,7 +1,7 @@
 """What the rest of prunelab knows about its own data modules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -155,6 +155,9 @@ class Contents(ABC):
             calibration_counts=self.calibration_counts,
         )
         return protocol | {"training_samples": self.training_samples} if is_streamed(self.names["train"]) else protocol
+
+    def refuse_unlabelled(self, splits: Iterable[str], advice: str) -> None:  # noqa: B027
+        """If any of those splits that there are lacks labels which its task needs."""
 
     def limit_evaluation(self, stride: int | None, max_samples: int | None) -> None:
         if stride is not None:

@@ -80,5 +80,6 @@ def _find_header(lines: list[str], columns: Sequence[str], path: Path, key: str)
         raise InputError(
             f"{path} has no column {columns[0]!r}, but only {first:.200}. For unlabelled text, use TextData."
         )
-    advice = f"Set data.{key}." if key else "Name its columns prompt and completion."
+    needed = "Name its columns prompt and completion." if len(columns) > 1 else "Add one."
+    advice = f"Set data.{key}." if key else needed
     raise InputError(f"{path} has no column {columns[0]!r}; it starts with {first!r:.200}. {advice}")

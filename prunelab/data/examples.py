@@ -24,6 +24,7 @@ from prunelab.data.overlap import check_share
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.sources import Source, streamed_rows
 from prunelab.data.splits import HELD_OUT, choose_sources, held_out_among, key_of, pairs_apart
+from prunelab.data.windows import UNLABELLED
 
 _CUT_SHARE = 0.05
 _MOST_CUT = 5000
@@ -45,6 +46,7 @@ class Examples(Source):
     starts: Mapping[int, str]
 
     identities: Callable[[], Iterable[bytes]] | None = None
+    labelled: bool = True
 
     noun = "examples"
 
@@ -56,12 +58,12 @@ class Examples(Source):
     @cached_property
     def hashes(self) -> list[bytes]:
         """Equal for examples that are the same one, whatever their labels."""
-        return _hashed((self.identities or self.fingerprints)())
+        return hashed((self.identities or self.fingerprints)())
 
     @cached_property
     def digest(self) -> str:
         labels = "\n".join(str(label).strip() for label in self.labels)
-        inputs = _hashed(self.fingerprints()) if self.identities else self.hashes
+        inputs = hashed(self.fingerprints()) if self.identities else self.hashes
         return hashlib.sha256(b"".join(inputs) + labels.encode()).hexdigest()
 
     def overlaps(self, other: Source) -> bool:
@@ -84,6 +86,8 @@ class Selection(Dataset[Any]):
         row = int(self.rows[index])
         if self.classes is None:
             return self.examples.inputs[row]
+        if not self.examples.labelled:
+            return self.examples.inputs[row], UNLABELLED
         return self.examples.inputs[row], self.classes[label_name(self.examples.labels[row])]
 
 
@@ -151,6 +155,19 @@ class Itemised(Contents):
         self._cut_missing()
         self._keep_apart([split for split in HELD_OUT if split not in given])
 
+    def refuse_unlabelled(self, splits: Iterable[str], advice: str) -> None:
+        for split in splits:
+            if split in self.splits and not self.splits[split].examples.labelled:
+                raise InputError(f"{key_of(split)} has no labels. {advice}")
+
+    def split(self, name: str) -> Any:
+        """A held-out split that couldn't be cut is only missed by a run that scores it."""
+        if name in HELD_OUT and name not in self.splits and "train" in self.splits:
+            advice = f"Set data.{name}, or evaluate.enabled=false."
+            self.refuse_unlabelled(["train"], f"So no {name} split is cut from it. {advice}")
+            raise InputError(f"data.train has too few different examples to cut a {name} split from. {advice}")
+        return super().split(name)
+
     def dataset(self, split: str) -> Dataset[Any]:
         return self.split(split)
 
@@ -201,16 +218,13 @@ class Itemised(Contents):
 
     def _cut_missing(self) -> None:
         train = self.splits.get("train")
-        if train is None:
+        if train is None or not train.examples.labelled:
             return
         missing = [split for split in HELD_OUT if split not in self.splits]
         for split, rows in zip(missing, self._cuts(train, "train"), strict=False):
-            if not len(rows):
-                raise InputError(
-                    f"data.train has too few different examples to cut a {split} split from. Set {key_of(split)}."
-                )
-            self.splits[split] = Selection(train.examples, rows, train.classes)
-            train.rows = np.setdiff1d(train.rows, rows)
+            if len(rows):
+                self.splits[split] = Selection(train.examples, rows, train.classes)
+                train.rows = np.setdiff1d(train.rows, rows)
 
     def _cuts(self, whole: Selection, split: str) -> list[np.ndarray]:
         """The rows for two held-out splits: at random, since files are often sorted, but the same for every seed."""
@@ -248,5 +262,5 @@ def _leave_out(selection: Selection, hashes: set[bytes]) -> int:
     return int(going.sum())
 
 
-def _hashed(fingerprints: Iterable[bytes]) -> list[bytes]:
+def hashed(fingerprints: Iterable[bytes]) -> list[bytes]:
     return [hashlib.sha256(fingerprint).digest() for fingerprint in fingerprints]

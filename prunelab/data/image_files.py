@@ -1,9 +1,11 @@
-"""Find labelled images on disk: a folder for each class, or IDX files."""
+"""Find images on disk: in a folder for each class, listed in a table, with no labels, or in IDX files."""
 
 import math
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -14,13 +16,17 @@ from prunelab.core.notes import note
 from prunelab.data.decoding import open_bytes
 from prunelab.data.examples import Examples
 from prunelab.data.hub import SPLIT_WORDS, UNSPLIT
+from prunelab.data.image_metadata import listed_images, metadata_in
 
 _IDX_IMAGES = re.compile(r"images[-._]idx3", re.IGNORECASE)
 _IDX_BYTES = b"\0\0\x08"
 _KINDS = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
-def image_splits(key: str, path: Path) -> dict[str, Examples]:
+def image_splits(
+    key: str, path: Path, label_column: str, encoding: str | None, reads_tables: bool
+) -> dict[str, Examples]:
+    """Without `reads_tables`, a metadata file is skipped like any other that isn't an image."""
     if path.is_file():
         return {UNSPLIT: _idx_examples(key, path)}
     idx = [file for file in sorted(path.iterdir()) if _IDX_IMAGES.search(file.name) and file.is_file()]
@@ -35,12 +41,43 @@ def image_splits(key: str, path: Path) -> dict[str, Examples]:
         return {split: _idx_examples(key, file) for split, file in files.items()}
     folders = _subfolders(path)
     splits = {SPLIT_WORDS[name]: folder for folder in folders if (name := folder.name.lower()) in SPLIT_WORDS}
-    if splits:
-        others = [folder.name for folder in folders if folder not in splits.values()]
-        if others:
-            note(f"Skipped {', '.join(others)} in {path}, which is divided into splits.")
-        return {split: _class_folders(key, folder) for split, folder in splits.items()}
-    return {UNSPLIT: _class_folders(key, path)}
+    others = [folder.name for folder in folders if folder not in splits.values()]
+    if splits and others:
+        note(f"Skipped {', '.join(others)} in {path}, which is divided into splits.")
+    found = {}
+    for split, folder in (splits or {UNSPLIT: path}).items():
+        table = (metadata_in(folder) or metadata_in(path)) if reads_tables else None
+        found[split] = _listed(key, folder, table, label_column, encoding) if table else _unlisted(key, folder)
+    return found
+
+
+def _listed(key: str, root: Path, table: Path, label_column: str, encoding: str | None) -> Examples:
+    listed = listed_images(table, label_column, encoding)
+    images = {file: label for file, label in sorted(listed.items()) if file.is_relative_to(root)}
+    if not images:
+        raise InputError(f"{key} is the folder {root}, but {table} lists no image in it.")
+    present = _images_in(root)
+    if set(images.values()) == {None} and _is_in_class_folders(root, present):  # a table of captions, say
+        return _class_folders(key, root)
+    unlisted = sorted(set(present) - images.keys())
+    if unlisted:
+        note(f"Skipped {len(unlisted)} images in {root} that {table.name} doesn't list, such as {unlisted[0]}.")
+    return _examples(root, list(images), list(images.values()))
+
+
+def _unlisted(key: str, root: Path) -> Examples:
+    images = _images_in(root)
+    if not images or any(file.parent != root for file in images):
+        return _class_folders(key, root)
+    return _examples(root, images, [None] * len(images))
+
+
+def _images_in(root: Path) -> list[Path]:
+    return [file for file in input_files(root) if file.suffix.lower() in _KINDS]
+
+
+def _is_in_class_folders(root: Path, images: list[Path]) -> bool:
+    return len({file.relative_to(root).parts[0] for file in images if file.parent != root}) > 1
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -52,7 +89,7 @@ def _class_folders(key: str, root: Path) -> Examples:
     found = [(file, file.relative_to(root).parts[0]) for file in present if file.relative_to(root).parts[0] in classes]
     images = [(file, label) for file, label in found if file.suffix.lower() in _KINDS]
     if not images:
-        raise InputError(f"{key} is the folder {root}, which has no images in a folder for each class (cat/1.png).")
+        raise InputError(f"{key} is the folder {root}, which has no images.")
     strays = sorted(set(present) - {file for file, _ in images})
     if strays:
         note(f"Skipped {len(strays)} files in {root} that aren't images in a class's folder, such as {strays[0]}.")
@@ -60,14 +97,18 @@ def _class_folders(key: str, root: Path) -> Examples:
         raise InputError(
             f"{key} is the folder {root}, whose class folders seem to be in {images[0][1]}. Name that one."
         )
-    files = [file for file, _ in images]
+    return _examples(root, [file for file, _ in images], [label for _, label in images])
+
+
+def _examples(root: Path, files: list[Path], labels: Sequence[Any]) -> Examples:
     for file in files:
         try:
             with Image.open(file) as image:
                 image.verify()
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{file} can't be read as an image ({error}). Fix it, or remove it.") from error
-    return Examples(files, [label for _, label in images], partial(map, Path.read_bytes, files), {0: str(root)})
+    labelled = any(label is not None for label in labels)
+    return Examples(files, labels, partial(map, Path.read_bytes, files), {0: str(root)}, labelled=labelled)
 
 
 def _idx_split(file: Path) -> str:

@@ -1,4 +1,4 @@
-"""Labelled images."""
+"""Images to classify."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from prunelab.data.contents import SplitData, config_of
 from prunelab.data.examples import Examples
 from prunelab.data.hub import Name
 from prunelab.data.image_files import image_splits
+from prunelab.data.image_metadata import USUAL_LABEL_COLUMN
 from prunelab.data.labelled import Labelled
 from prunelab.data.pictures import Survey, as_seen, opened, stored_bytes, survey
 from prunelab.data.protocol import RunProtocol
@@ -31,15 +32,16 @@ _UNPROCESSED = "The model has no image processor, so it gets pixels from 0 to 1.
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ImageData(SplitData):
-    """Images with a class each: a folder for each class, IDX files such as MNIST's, or a hub data set.
+    """Images in a folder for each class, in a folder with a metadata.csv, in IDX files or in a hub data set.
 
+    A plain folder has no labels, and serves for calibration and distillation.
     A Hugging Face model's own image processor prepares them. For any other network, pixels run from 0 to 1.
 
     Args:
         batch_size: Images in a batch.
         image_size: Scale and crop to a square with this side. Not with an image processor, which has its own.
         image_column: In a data set.
-        label_column: In a data set.
+        label_column: In a data set or a metadata.csv.
         augment: In training: crop shifts each image by up to an eighth of its side, and flip mirrors half of them.
         image_depth: The bits that grey images of more than 8 use. By default, as in the run that made the model, or
             else the fewest that hold the data's highest value.
@@ -48,7 +50,7 @@ class ImageData(SplitData):
     batch_size: int = 64
     image_size: int | None = None
     image_column: str = "image"
-    label_column: str = "label"
+    label_column: str = USUAL_LABEL_COLUMN
     augment: list[Augmentation] | None = None
     image_depth: int | None = None
 
@@ -76,7 +78,7 @@ class _Images(Labelled):
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
         path = local_path(key, name)
         if path is not None:
-            return image_splits(key, path)
+            return image_splits(key, path, self.label_column, self.encoding, self.rules.reads_whole_rows)
         import datasets
 
         splits = {}

@@ -14,9 +14,10 @@ from prunelab.data.contents import SplitData, fit_head, needs_labels
 from prunelab.data.examples import Itemised
 from prunelab.data.hub import Name, is_streamed
 from prunelab.data.protocol import RunProtocol
-from prunelab.data.splits import key_of
+from prunelab.data.splits import held_out_among, key_of
 from prunelab.models.heads import Head
 
+HOW_TO_LABEL = "Put the images in a folder for each class, or give their metadata.csv a `label` column."
 _SURELY_MIXED = 8  # examples, unless they are sorted
 
 
@@ -62,17 +63,20 @@ class Labelled(Itemised):
         for split, examples in self.sources.items():
             if any(isinstance(label, list | dict) for label in examples.labels):
                 raise InputError(f"{key_of(split)} has examples with several labels, but each must have one class.")
-        names = {label_name(label) for examples in self.sources.values() for label in set(examples.labels)}
-        fit_head(model, self.head, partial(class_names, names, self.stated_names))
+        labelled = [examples for examples in self.sources.values() if examples.labelled]
+        names = {label_name(label) for examples in labelled for label in set(examples.labels)}
+        if names:
+            fit_head(model, self.head, partial(class_names, names, self.stated_names))
         self.adapt_to(model)
-        self._numbered = needs_labels(model)
+        self._numbered = needs_labels(model) and bool(names)
         try:
             classes = self._recorded_classes() if self._numbered else dict.fromkeys(sorted(names), 0)
-            classes = classes or number_classes(names, self.stated_names, class_numbers(model))
+            if names and not classes:
+                classes = number_classes(names, self.stated_names, class_numbers(model))
         except StrayLabelError as stray:
             places = (
                 examples.place(index)
-                for examples in self.sources.values()
+                for examples in labelled
                 for index, label in enumerate(examples.labels)
                 if label_name(label) == stray.label
             )
@@ -82,6 +86,12 @@ class Labelled(Itemised):
 
         self._classes = classes
         self.divide(classes)
+        for split in [split for split in held_out_among(self.splits) if not self.splits[split].examples.labelled]:
+            if self.names[split] is not None and needs_labels(model):
+                self.refuse_unlabelled([split], f"Scoring needs them. {HOW_TO_LABEL}")
+            if self.names[split] is None:
+                note(f"The {split} split of {self.names['train']} has no labels, so it isn't used")
+                del self.splits[split]
 
     def protocol(self) -> RunProtocol:
         return super().protocol() | {"classes": self._classes if self._numbered else {}}

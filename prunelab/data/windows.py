@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 IGNORED = -100  # the label of a token that isn't scored, as in torch's cross_entropy
+UNLABELLED = -2  # in place of the class of an image that has none
 
 
 class Windows(Dataset[dict[str, Tensor]]):

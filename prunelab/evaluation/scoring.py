@@ -20,6 +20,8 @@ from prunelab.evaluation.by_blocks import Bar, in_groups, with_blocks_run_ahead
 from prunelab.evaluation.causal_lm import CausalLM, check_causal
 from prunelab.evaluation.entities import TokenClassification
 from prunelab.evaluation.metrics import BitsPerByte, WeightedMean
+from prunelab.evaluation.sentences import Imitation
+from prunelab.evaluation.supervised import find_labels, is_unlabelled
 from prunelab.evaluation.task import Task
 from prunelab.evaluation.window_losses import WindowLosses
 from prunelab.models.batches import call, divisible, moved, sample_count, sliced
@@ -58,7 +60,7 @@ class Scorer:
     ) -> None:
         self.task = task
         self.processes = processes
-        self.dense = dense
+        self.dense = None if isinstance(task, Imitation) else dense  # which has its own measure of agreement
         means = device if device.type == "cuda" else "cpu"  # not every accelerator has float64
         self.loss = WeightedMean().to(means)
         self.divergence = WeightedMean().to(means)
@@ -139,7 +141,8 @@ class Scorer:
         metrics = self._every_metric()
         with warnings.catch_warnings():  # a process may have had no batch; torchmetrics sums over them all
             warnings.filterwarnings("ignore", ".*was called before the ``update`` method")
-            return {name: float(metric.compute()) for name, metric in metrics.items()} | {"count": count}
+            values = {name: torch.as_tensor(metric.compute()) for name, metric in metrics.items()}
+        return {name: float(value) for name, value in values.items() if value.numel()} | {"count": count}
 
 
 def check_fit(store: WeightStore, task: Task | None, batch: Any) -> None:
@@ -150,7 +153,10 @@ def check_fit(store: WeightStore, task: Task | None, batch: Any) -> None:
             task.sequence_metrics(network)  # which may need a package
         with left_unchanged(network), evaluating(network), store.whole(), without_cache(network), FastProducts():
             batch = moved(batch, store.device)
-            call(network, batch) if task is None else task.loss(*task.predict(network, batch))
+            if task is None or is_unlabelled(find_labels(batch)):
+                call(network, batch)
+            else:
+                task.loss(*task.predict(network, batch))
             if type(task) is CausalLM:
                 check_causal(network, batch)
     except InputError:

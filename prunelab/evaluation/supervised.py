@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchmetrics import Metric
 
 from prunelab.core.errors import InputError
-from prunelab.data.windows import IGNORED
+from prunelab.data.windows import IGNORED, UNLABELLED
 from prunelab.evaluation.metrics import Accuracy
 from prunelab.evaluation.task import Task, count_rows
 from prunelab.models.batches import LABEL_KEYS, call, prediction
@@ -19,6 +19,11 @@ def find_labels(batch: Any) -> Tensor | None:
     if isinstance(batch, Mapping):
         return next((batch[key] for key in LABEL_KEYS if key in batch), None)
     return batch[-1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+
+
+def is_unlabelled(labels: Any) -> bool:
+    """Whether any of the classes is missing."""
+    return isinstance(labels, Tensor) and not labels.is_floating_point() and bool((labels == UNLABELLED).any())
 
 
 def _labels(batch: Any) -> Tensor:
@@ -45,6 +50,8 @@ class Classification(Task):
         return outputs[scored], labels[scored]
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if is_unlabelled(labels):
+            raise InputError("The images have no labels, so there is no loss. Label them, or train with distillation.")
         return functional.cross_entropy(outputs.float(), labels)
 
     def metrics(self) -> dict[str, Metric]:

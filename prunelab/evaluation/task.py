@@ -35,6 +35,14 @@ class Task(ABC):
         """What the network makes of each example, and what it should."""
         return [], []
 
+    def for_calibration(self, batch: Any) -> Any:
+        """The batch as the stages are to run it, where the network's own output isn't the prediction."""
+        return batch
+
+    def fault_in_plan(self, network: nn.Module) -> str | None:
+        """Why a smaller model wouldn't serve, if it wouldn't."""
+        return None
+
     def rows_in(self, network: nn.Module, batch: Any) -> int:
         """What the loss of a batch is the mean over, so that the losses of its parts can be weighed."""
         with evaluating(network), without_cache(network):

@@ -13,6 +13,7 @@ from prunelab.evaluation.masked_lm import MaskedLM
 from prunelab.evaluation.supervised import Classification, Regression, find_labels
 from prunelab.evaluation.task import Task
 from prunelab.models.batches import first_tensor
+from prunelab.models.sentences import has_pooler
 
 
 def task_of_network(network: nn.Module, tokenizer: Any = None) -> Task | None:
@@ -36,6 +37,8 @@ def task_of_network(network: nn.Module, tokenizer: Any = None) -> Task | None:
 
 def infer_task(network: nn.Module, tokenizer: Any, batch: Any) -> Task:
     task = task_of_network(network, tokenizer)
+    if task is None and has_pooler(network):
+        raise InputError("The network is a sentence-transformers model. Set data to SentenceData.")
     if task is None and isinstance(network, PreTrainedModel):
         raise InputError(
             f"There is no built-in task for {type(network).__name__}. Give it labelled data, to get a new head; or set "

@@ -112,5 +112,6 @@ def _resize_pooling(export: Path, config: object) -> None:
     for file in export.glob("*_Pooling/config.json"):
         pooling = json.loads(file.read_bytes())
         width = getattr(config, "hidden_size", None)
-        if width and pooling.get("word_embedding_dimension", width) != width:
-            file.write_text(json.dumps(pooling | {"word_embedding_dimension": width}, indent=2), encoding="utf-8")
+        stale = [key for key in pooling if key.endswith("embedding_dimension") and pooling[key] != width]
+        if width and stale:
+            file.write_text(json.dumps(pooling | dict.fromkeys(stale, width), indent=2), encoding="utf-8")

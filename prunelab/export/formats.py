@@ -17,18 +17,20 @@ from prunelab.export.loading import EXPORT_FOLDER, PACKED_FOLDER, load_paged
 from prunelab.export.to_gguf import GGUFType, check_gguf, write_gguf
 from prunelab.export.to_imatrix import write_imatrix
 from prunelab.export.to_onnx import check_onnx, write_onnx
+from prunelab.export.to_onnx_int8 import is_convolutional, write_onnx_int8
 from prunelab.export.to_packed import write_packed
 from prunelab.finetune.base import Finetune
 from prunelab.finetune.extension import Extended, Extension
 from prunelab.models.store import WeightStore
 
-Format = Literal["safetensors", "packed", "gguf", "imatrix", "onnx"]
+Format = Literal["safetensors", "packed", "gguf", "imatrix", "onnx", "onnx_int8"]
 PATHS = {
     "safetensors": EXPORT_FOLDER,
     "packed": PACKED_FOLDER,
     "gguf": "model.gguf",
     "imatrix": "imatrix.gguf",
     "onnx": "model.onnx",
+    "onnx_int8": "model_int8.onnx",
 }
 Calibration = Callable[[], list[Any]]
 _UNQUANTISED = "In the GGUF file, layers whose inputs aren't a multiple of 32 stayed in F16"
@@ -51,7 +53,7 @@ class Formats:
 
     def check_finetune(self, finetune: Finetune | None) -> None:
         if isinstance(finetune, Extension) and (
-            unfit := [name for name in self.names if name in ("gguf", "imatrix", "onnx")]
+            unfit := [name for name in self.names if name not in ("safetensors", "packed")]
         ):
             raise InputError(
                 f"export.formats has {unfit[0]}, which has no place for what {type(finetune).__name__} adds. "
@@ -62,8 +64,13 @@ class Formats:
         self.check_finetune(network.extension if isinstance(network, Extended) else None)
         if "gguf" in self.names or "imatrix" in self.names:
             check_gguf(network, tokenizer, self.gguf_type)
-        if "onnx" in self.names:
+        if "onnx" in self.names or "onnx_int8" in self.names:
             check_onnx(network)
+
+    def calibrating(self, network: nn.Module) -> str | None:
+        """One of them that needs calibration data for this network, if any does."""
+        needing = ["imatrix", *["onnx_int8"] * is_convolutional(network)]
+        return next((name for name in needing if name in self.names), None)
 
     def fault_in_plan(self, network: nn.Module) -> str | None:
         """Why a smaller model couldn't be written, if it couldn't."""
@@ -77,7 +84,7 @@ class Formats:
                 raise InputError(f"{path} holds something that prunelab didn't write there. Move it away first.")
 
     def write(self, run: Path, exports: Exports, calibration: Calibration) -> None:
-        """Convert the export in a run's folder, and enter what was written. Only imatrix asks for the batches."""
+        """Convert the export in a run's folder, and enter what was written. The batches are read only if needed."""
         for name in (name for name in dict.fromkeys(self.names) if name != "safetensors"):
             path = run / PATHS[name]
             is_ours = path.exists() and is_as_written(path, name, exports)
@@ -100,6 +107,9 @@ class Formats:
             if name == "imatrix":
                 store = WeightStore(load_paged(source), torch.device("cpu"), offload="disk")
                 return write_imatrix(store, calibration(), partial)
+            if name == "onnx_int8":
+                is_static = is_convolutional(load_paged(source) if network is None else network)
+                return write_onnx_int8(source, partial, network, calibration if is_static else None)
             if name != "gguf":
                 return {"packed": write_packed, "onnx": write_onnx}[name](source, partial, network)
             withdraw(_UNQUANTISED)

@@ -10,6 +10,7 @@ from prunelab.export.additions import extension_of
 from prunelab.export.loading import export_in, open_network
 from prunelab.export.manifest import read_manifest
 from prunelab.models.pretrained import is_gguf, read_config
+from prunelab.models.timm import is_narrowed
 
 
 def meta_network(name: str, dtype: torch.dtype, revision: str | None) -> nn.Module:
@@ -18,6 +19,8 @@ def meta_network(name: str, dtype: torch.dtype, revision: str | None) -> nn.Modu
     if is_gguf(Path(name)) or (manifest and not Path(name, "config.json").is_file()):
         return open_network(name, dtype, revision).to("meta")  # only the weights say what their shapes are
     model_class, config = read_config(name, revision)
+    if is_narrowed(config):
+        return open_network(name, dtype, revision).to("meta")
     with torch.device("meta"):
         empty = build_model(model_class, config, dtype)
         additions = (manifest or {}).get("additions")

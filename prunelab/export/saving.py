@@ -36,8 +36,8 @@ def save(
     Args:
         path: A new folder for safetensors and packed, or a new file for gguf and onnx.
         tokenizer: Or an image processor. By default, the one from where a Hugging Face model was loaded.
-        example: A batch, on which the outputs are compared. onnx needs one, for the shapes of the inputs. imatrix is
-            measured on it, so give that a large one.
+        example: A batch, on which the outputs are compared. onnx needs one, for the shapes of the inputs. imatrix and
+            onnx_int8 are calibrated on it, so give those a large one.
         gguf_type: How gguf stores the layers. By default, F16.
     """
     check_choice("format", format, Format)
@@ -47,11 +47,11 @@ def save(
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{path} exists already. Remove it, or choose another path.")
     suffix = path.suffix.lower()[1:]
-    wanted = "gguf" if format == "imatrix" else format
+    wanted = {"imatrix": "gguf", "onnx_int8": "onnx"}.get(format, format)
     if suffix != wanted and {suffix, wanted} & {"gguf", "onnx"}:
         advice = f'Pass format="{suffix}"' if suffix in ("gguf", "onnx") else f"End its name in .{wanted}"
         raise InputError(f"The format is {format}, but the path is {path}. {advice}.")
-    if format in ("onnx", "imatrix") and example is None:
+    if format in ("onnx", "onnx_int8", "imatrix") and example is None:
         raise InputError(f"The format {format} needs inputs to run the network on. Pass example=batch.")
     refuse_adapters(network)
     cut = vars(network).get(OWN_TOKENIZER)

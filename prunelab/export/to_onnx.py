@@ -1,4 +1,4 @@
-"""Write a classifier as ONNX, and check it in onnxruntime."""
+"""Write a classifier or an encoder as ONNX, and check it in onnxruntime."""
 
 import logging
 import warnings
@@ -7,13 +7,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from prunelab.core.errors import ExportError, InputError, first_line, required
-from prunelab.export.examples import Predictor, is_sequence, random_inputs
+from prunelab.export.examples import InputShapes, Predictor, is_sequence, random_inputs
 from prunelab.export.loading import load
 from prunelab.export.manifest import read_manifest
+from prunelab.models.batches import tensors_in
+from prunelab.models.modes import without_cache
+from prunelab.models.pretrained import is_bare
+from prunelab.models.sentences import Pooler, has_pooler, token_states
 
 _LARGEST_FILE = 2**31  # protobuf's limit
 
@@ -21,7 +26,9 @@ _LARGEST_FILE = 2**31  # protobuf's limit
 def check_onnx(network: nn.Module) -> None:
     for package in ("onnxscript", "onnxruntime"):
         required(package, "The format onnx", "onnx")
-    if getattr(network, "can_generate", lambda: False)():
+    if has_pooler(network):
+        Pooler(network)
+    elif getattr(network, "can_generate", lambda: False)():
         raise InputError(f"The format onnx is for classifiers, and {type(network).__name__} generates text. Try gguf.")
     if 4 * sum(parameter.numel() for parameter in network.parameters()) >= _LARGEST_FILE:
         raise InputError("The format onnx holds 2 GB in one file, and this network is larger in float32. Use packed.")
@@ -32,8 +39,11 @@ def write_onnx(source: Path, file: Path, network: nn.Module | None = None) -> No
     shapes = (read_manifest(source) or {}).get("inputs")
     if not shapes:
         raise InputError(f"{source} doesn't record the shapes of its inputs, which the format onnx needs.")
-    predictor = Predictor(load(source, network).float(), shapes).eval()
-    axes = tuple({0: "batch", 1: "tokens"} if is_sequence(spec) else {0: "batch"} for spec in shapes)
+    loaded = load(source, network).float()
+    predictor = (_Embedder if has_pooler(loaded) else Predictor)(loaded, shapes).eval()
+    outputs = ["last_hidden_state" if has_pooler(loaded) or is_bare(loaded) else "logits"]
+    outputs += ["sentence_embedding"] * has_pooler(loaded)
+    axes = tuple({0: "batch_size"} | ({1: "sequence_length"} if is_sequence(spec) else {}) for spec in shapes)
     with ExitStack() as quiet:  # the exporter talks about its own internals
         quiet.enter_context(warnings.catch_warnings(action="ignore"))
         logger = logging.getLogger("torch.onnx")
@@ -44,7 +54,7 @@ def write_onnx(source: Path, file: Path, network: nn.Module | None = None) -> No
                 predictor,
                 tuple(random_inputs(shapes, 2)),
                 input_names=[spec["name"] or f"input_{index}" for index, spec in enumerate(shapes)],
-                output_names=["logits"],
+                output_names=outputs,
                 dynamic_shapes=(axes,),
                 verbose=False,
             )
@@ -60,9 +70,24 @@ def write_onnx(source: Path, file: Path, network: nn.Module | None = None) -> No
         if spec["name"] == "attention_mask":
             tensor[0, -1] = 0  # a trace without padding must still heed it
     with torch.no_grad():
-        expected = predictor(*inputs)
-    if not torch.allclose(open_onnx(file)(*inputs), expected, rtol=0, atol=1e-3 * float(expected.abs().max())):
-        raise ExportError("In onnxruntime, the ONNX export gives other outputs than the pruned network.")
+        expected = tensors_in(predictor(*inputs))
+    for found, wanted in zip(OnnxNetwork(file).outputs(*inputs), expected, strict=True):
+        if not torch.allclose(found, wanted, rtol=0, atol=1e-3 * float(wanted.abs().max())):
+            raise ExportError("In onnxruntime, the ONNX export gives other outputs than the pruned network.")
+
+
+class _Embedder(Predictor):
+    """Gives the token states, which sentence-transformers pools itself, and the embeddings for other servers."""
+
+    def __init__(self, network: nn.Module, shapes: InputShapes) -> None:
+        super().__init__(network, shapes)
+        self.pooler = Pooler(network)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        batch = dict(zip(self.names, inputs, strict=True))
+        with without_cache(self.network):
+            states = token_states(self.network, batch)
+        return states, self.pooler(states, batch["attention_mask"])
 
 
 class OnnxNetwork(nn.Module):
@@ -73,12 +98,20 @@ class OnnxNetwork(nn.Module):
         self._session = _session(file)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        return self.outputs(*args, **kwargs)[0]
+
+    def outputs(self, *args: Tensor, **kwargs: Tensor) -> list[Tensor]:
         names = [each.name for each in self._session.get_inputs()]
         given = dict(zip(names, args, strict=False)) | kwargs
         missing = [name for name in names if name not in given]
         if missing:
             raise InputError(f"The ONNX file needs {missing[0]}, which the data's batches don't have.")
-        return torch.from_numpy(self._session.run(None, {name: given[name].cpu().numpy() for name in names})[0])
+        return list(map(torch.from_numpy, self._session.run(None, {name: as_array(given[name]) for name in names})))
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """As the files take it."""
+    return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
 
 
 def open_onnx(file: Path) -> Callable[..., Tensor]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least, check_positive
+from prunelab.data.windows import UNLABELLED
+from prunelab.evaluation.supervised import is_unlabelled
 from prunelab.evaluation.task import Task
 from prunelab.models.batches import real_tokens
 from prunelab.models.blocks import TEACHER_INDEX, find_blocks, find_stacks, outputs_of
@@ -46,11 +48,14 @@ class Distillation:
             dense_outputs, _ = task.predict(dense, batch)
         with outputs_of(blocks) as hidden:
             outputs, labels = task.predict(network, batch)
+        if is_unlabelled(labels):
+            labels = labels.where(labels != UNLABELLED, dense_outputs.argmax(-1))
         parts = {"task_loss": task.loss(outputs, labels)}
         loss = (1 - self.weight) * parts["task_loss"]
-        if self.weight and len(labels):
-            if labels.is_floating_point():
-                raise InputError("model.distillation.weight compares class scores, which a regression doesn't have.")
+        if self.weight and labels.is_floating_point():  # such outputs aren't class scores, so they are matched directly
+            parts["dense_error"] = task.loss(outputs, dense_outputs)
+            loss = loss + self.weight * parts["dense_error"]
+        elif self.weight and len(labels):
             parts["kl_divergence"] = kl_divergence(outputs, dense_outputs, self.temperature)
             loss = loss + self.weight * self.temperature**2 * parts["kl_divergence"]
         if self.hidden_weight:

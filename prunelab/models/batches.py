@@ -1,6 +1,7 @@
 """Calling a network on a batch: a tensor, a tuple or a dict."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.compat.torch import register_pytree_node, tree_leaves, tree_map_only
+from prunelab.compat.torch import register_pytree_node, tree_leaves, tree_map, tree_map_only
 from prunelab.core.errors import InputError
 
 LABEL_KEYS = ("labels", "label")
 REFERENCES = "reference_bytes"  # each example's target text in UTF-8, padded as labels are
-NOT_INPUTS = (*LABEL_KEYS, REFERENCES)
+POOLED_TOKENS = "pooled_tokens"  # the attention mask without a prompt that isn't part of the embedding
+DENSE_INPUTS = "dense_inputs"  # the same texts for a dense model with another tokenizer
+PLACES = "text_places"  # which row and column of the test data each text is from
+NOT_INPUTS = (*LABEL_KEYS, REFERENCES, POOLED_TOKENS, DENSE_INPUTS, PLACES)
 _MEDIA_KEYS = ("pixel_values", "input_features", "input_values")
 _MASK_KEYS = ("attention_mask", "decoder_attention_mask")
 
@@ -97,6 +101,24 @@ def sliced(batch: Any, start: int, stop: int) -> Any:
     return tree_map_only(
         Tensor, lambda tensor: tensor[start:stop] if tensor.shape[:1] == (count,) else tensor, plain(batch)
     )
+
+
+def joined(batches: list[Any]) -> tuple[Any, list[Any]]:
+    """One batch of those that have the commonest shape, and which they are. Or the first, if it can't be divided."""
+    if not divisible(batches[0]):
+        return batches[0], batches[:1]
+    by_shape = defaultdict(list)
+    for batch in filter(divisible, batches):
+        by_shape[tuple(tensor.shape[1:] for tensor in tensors_in(batch))].append(batch)
+    alike = max(by_shape.values(), key=lambda group: sum(map(sample_count, group)))
+
+    def join(first: Any, *others: Any) -> Any:
+        return torch.cat([first, *others]) if isinstance(first, Tensor) and first.ndim else first
+
+    if isinstance(alike[0], OwnBatch):
+        content = tree_map(join, *(batch.content for batch in alike))
+        return OwnBatch(content, alike[0].run, sum(map(sample_count, alike))), alike
+    return tree_map(join, *map(plain, alike)), alike
 
 
 def first_samples(batches: Iterable[Any], count: int | None) -> Iterator[Any]:

@@ -9,12 +9,13 @@ from torch import nn
 
 from prunelab.compat.transformers import without_load_report
 from prunelab.core.errors import InputError
+from prunelab.models.timm import classifiers, is_timm, with_new_classifiers
 
 Head = Literal["SequenceClassification", "TokenClassification", "ImageClassification"]
 IS_NEW = "_is_new_head"  # on each module that was initialised here, which pruning then leaves alone
 
 
-def has_head(network: nn.Module, kind: Head) -> bool:
+def has_head(network: nn.Module, kind: str) -> bool:
     return any(kind in each.__name__ for each in type(network).__mro__)
 
 
@@ -33,6 +34,13 @@ def with_new_head(network: Any, kind: Head, labels: Sequence[str], pad_token_id:
     config.problem_type = None
     if pad_token_id is not None and getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = pad_token_id
+    if is_timm(config) and has_head(network, kind):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(torch.initial_seed())
+            built = with_new_classifiers(network, config)
+        for head in classifiers(built):
+            vars(head)[IS_NEW] = True
+        return built
     try:
         with torch.device("meta"):
             empty = getattr(transformers, f"AutoModelFor{kind}").from_config(config)

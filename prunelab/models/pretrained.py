@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -26,6 +27,7 @@ from prunelab.compat.transformers import loaded_revision, optional_file, remembe
 from prunelab.core.errors import InputError, first_line, required
 from prunelab.core.files import digest, is_out_of_space
 from prunelab.core.paging import Spill, mapped_tensors, spilling
+from prunelab.models.timm import build_narrowed, drop_repeated_classes, is_narrowed, is_timm, timm_class
 
 # On a GPU, transformers would download kernels and swap them in for whole layers, which hooks can't see into.
 _NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
@@ -46,6 +48,10 @@ def trusting(trusted: bool) -> Iterator[None]:
         _trusted.reset(token)
 
 
+def trusts_code() -> bool:
+    return _trusted.get()
+
+
 def read_config(name: str, revision: str | None) -> tuple[Any, Any]:
     """The class that a model was saved as, and its config."""
     if (name.startswith((".", "/", "~")) or Path(name).parent.parts[1:]) and not Path(name).is_dir():
@@ -54,6 +60,10 @@ def read_config(name: str, revision: str | None) -> tuple[Any, Any]:
         raise InputError(f"model.network is {name}, which isn't a folder with a config.json. Name a model's folder.")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=_trusted.get())
+    except ImportError as error:
+        if "timm" in str(error):
+            required("timm", f"The model {name}", "timm")
+        raise
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(
@@ -66,7 +76,13 @@ def read_config(name: str, revision: str | None) -> tuple[Any, Any]:
             f"model.network is {name}, which is quantised, and pruning needs plain float weights. Name the model that "
             "it was made from, and quantise afterwards, as export.gguf_type does."
         )
+    if is_timm(config):
+        required("timm", f"The model {name}", "timm")
+        drop_repeated_classes(config)
+        return timm_class(config), config
     saved_as = (config.architectures or [""])[0]
+    if saved_as.endswith("ForMaskedLM") and has_pooling(name, revision):  # its head wasn't saved
+        return transformers.MODEL_MAPPING[type(config)], config
     for auto_class, reference in (getattr(config, "auto_map", None) or {}).items() if _trusted.get() else ():
         if str(reference).endswith(f".{saved_as}"):
             own_class: Any = get_class_from_dynamic_module(reference, name, revision=revision)
@@ -87,10 +103,18 @@ def load_pretrained(
     If `paged`, the weights stay in files, and may be read but not written to until `spill_weights` has copied them.
     """
     model_class, config = read_config(name, revision)
+    if is_narrowed(config):
+        stored = weights or {
+            key: each for file in weight_files(name, revision) for key, each in load_file(file).items()
+        }
+        network = build_narrowed(config, stored, dtype)
+        network.name_or_path = name
+        return network
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": _trusted.get(), **_NO_HUB_KERNELS}
     try:
         weights = _paged_weights(name, revision, dtype or config.dtype) if paged and weights is None else weights
         options |= {} if weights is None else {"config": config, "state_dict": weights}
+        options |= {"config": config} if is_timm(config) else {}
         source = name if weights is None else None
         with spilling(paged):
             network, info = model_class.from_pretrained(
@@ -113,7 +137,7 @@ def load_pretrained(
     remember_revision(network.config, revision)
     if weights is not None:
         network.name_or_path = name
-        if _stored_file(name, "generation_config.json", revision):
+        if stored_file(name, "generation_config.json", revision):
             network.generation_config = GenerationConfig.from_pretrained(name, revision=revision or "main")
     missing = sorted(info["missing_keys"])
     if missing:
@@ -127,10 +151,10 @@ def load_pretrained(
 
 def weight_files(name: str, revision: str | None) -> list[Path]:
     """A model's safetensors shards, downloaded if need be. Empty if it is stored in another way."""
-    single = _stored_file(name, SAFE_WEIGHTS_NAME, revision)
+    single = stored_file(name, SAFE_WEIGHTS_NAME, revision)
     if single:
         return [single]
-    index = _stored_file(name, SAFE_WEIGHTS_INDEX_NAME, revision)
+    index = stored_file(name, SAFE_WEIGHTS_INDEX_NAME, revision)
     shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else []
     return [Path(cached_file(name, shard, revision=revision) or shard) for shard in shards]
 
@@ -151,17 +175,33 @@ def has_draft_head(network: object) -> bool:
     return any(getattr(config, key, None) for config in configs for key in DRAFT_LAYER_KEYS)
 
 
+def is_bare(network: object) -> bool:
+    """Whether it is a Hugging Face model with no head."""
+    return isinstance(network, PreTrainedModel) and network.base_model is network
+
+
 def embeds_sentences(network: object) -> bool:
     """Whether it was loaded from a sentence-transformers model, which pools its hidden states."""
     if not isinstance(network, PreTrainedModel) or not network.name_or_path:
         return False
     try:
-        return _stored_file(network.name_or_path, "modules.json", loaded_revision(network.config)) is not None
+        return stored_file(network.name_or_path, "modules.json", loaded_revision(network.config)) is not None
     except (OSError, ValueError):  # a folder that is gone
         return False
 
 
-def _stored_file(name: str, file: str, revision: str | None) -> Path | None:
+def has_pooling(name: str, revision: str | None) -> bool:
+    """Whether a model has sentence-transformers' module that makes one vector of its token states."""
+    try:
+        modules = stored_file(name, "modules.json", revision)
+        return modules is not None and any(
+            each["type"].endswith(".Pooling") for each in json.loads(modules.read_bytes())
+        )
+    except (OSError, ValueError, LookupError):  # a folder that is gone, or another library's file
+        return False
+
+
+def stored_file(name: str, file: str, revision: str | None) -> Path | None:
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     found = optional_file(name, file, revision)

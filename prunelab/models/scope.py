@@ -16,6 +16,7 @@ from prunelab.models.kinds.recurrent import RECURRENT
 from prunelab.models.last_layer import last_layer
 from prunelab.models.routers import find_routers
 from prunelab.models.targets import Target, is_matrix_layer, is_norm
+from prunelab.models.timm import classifiers, is_timm
 
 Patterns = list[str] | str | None  # the list comes first, so that a flag's [a, b] is read as one
 
@@ -178,6 +179,7 @@ def output_heads(network: nn.Module) -> set[nn.Module]:
     if bodies:
         heads = set(layers.values()).difference(*(body.modules() for body in bodies))
         declared = (getattr(model, "get_output_embeddings", lambda: None)() for model in models)
+        heads |= {head for model in models if is_timm(model.config) for head in classifiers(model)}
         return heads | {head for head in declared if head is not None}
     named = [
         module

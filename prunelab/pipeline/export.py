@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,12 +21,14 @@ from prunelab.export.to_gguf import WITHOUT_ZERO, GGUFType, loses_zeros
 from prunelab.export.writing import Provenance, output_of, round_weights, write_export
 from prunelab.finetune.extension import Extended, base_of
 from prunelab.finetune.lora import lora_layers
-from prunelab.models.batches import leading
+from prunelab.models.batches import leading, main_input
+from prunelab.models.macs import multiply_adds
+from prunelab.models.unchanged import left_unchanged
 from prunelab.pruning.shrinking.goal import parameter_count
 from prunelab.runs.card_figures import card_figures
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.origin import for_export
-from prunelab.runs.result import RunResult
+from prunelab.runs.result import MultiplyAdds, RunResult
 from prunelab.stages.prune import Prune
 from prunelab.stages.quantize import Quantize
 from prunelab.stages.runner import Runner
@@ -97,8 +99,9 @@ class Export:
         if self.formats.gguf_type == WITHOUT_ZERO and has_zeros:
             raise loses_zeros()
         context = runner.context
-        self._calibration: Calibration = partial(context.calibration, context.samples, "The format imatrix")
-        if "imatrix" in self.formats.names:
+        calibrating = self.formats.calibrating(module.network)
+        self._calibration: Calibration = partial(context.calibration, context.samples, f"The format {calibrating}")
+        if calibrating:
             with isolate_rng():
                 self._calibration()
             if module.recipe.privacy:
@@ -120,6 +123,15 @@ class Export:
             raise diverged(f"Training diverged. The outputs are NaN or infinite after step {steps}")
         if before is not None:
             result.merge_drift = float((after - before).norm() / before.norm().clamp(min=1e-30))
+
+    def count_macs(self, module: PrunableModule, result: RunResult, when: Literal["start", "final"]) -> None:
+        """On the sample that the export is checked on."""
+        self._follow_tokenizer(module)
+        if self._sample is not None and when not in (result.macs or {}):
+            macs = result.macs or MultiplyAdds(input=list(main_input(self._sample).shape[1:]))
+            with isolate_rng(), left_unchanged(module.network):
+                macs[when] = multiply_adds(module.store_on(module.trainer.strategy.root_device), self._sample)
+            result.macs = macs
 
     def round(self, module: PrunableModule) -> bool:
         """True if that changed any weight."""

@@ -14,8 +14,12 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
 
 from prunelab.compat.lightning import attach, run_in_processes
+from prunelab.core.errors import InputError
 from prunelab.core.secrets import redacted
+from prunelab.data.contents import contents_of
+from prunelab.evaluation.sentences import Imitation
 from prunelab.export.formats import PATHS
+from prunelab.finetune.extension import Extension
 from prunelab.pipeline.evaluation import Evaluation
 from prunelab.pipeline.export import Export
 from prunelab.pipeline.progression import Progression
@@ -56,8 +60,12 @@ class Run:
     @property
     def needs_labels(self) -> bool:
         """Pruning alone needs inputs, and no task."""
-        uses_loss = any(stage.settings.method.uses_loss for stage in self.stages if hasattr(stage, "settings"))
-        return self.evaluation.enabled or self.trainer.max_steps != 0 or uses_loss
+        return self.evaluation.enabled or self.trainer.max_steps != 0 or bool(self._methods_with_loss)
+
+    @property
+    def _methods_with_loss(self) -> list[str]:
+        methods = (stage.settings.method for stage in self.stages if hasattr(stage, "settings"))
+        return [type(method).__name__ for method in methods if method.uses_loss]
 
     def fit_module(self, module: PrunableModule) -> None:
         """Tell a new module what the run will ask of it, before the data is encoded for it."""
@@ -106,6 +114,9 @@ class Run:
         """Refuse what the model and the data rule out. Changes no weight, and writes nothing."""
         result = self.folder.result
         module.check_labels()
+        self._refuse_unlabelled()
+        if isinstance(module.task, Imitation):
+            self._check_imitation()
         describe_origin(result, self.config, self.stages, module)
         self.evaluation.spreads_samples = result.rules.spreads_samples
         runner = checked_runner(
@@ -122,10 +133,38 @@ class Run:
         self.evaluation.check(module, self.data)
         self.export.check(module)
         self.export.check_stages(module, runner)
+        self.export.count_macs(module, result, "start")
         describe_run(result, self.config, module)
         if any(isinstance(stage, Cutting) and stage.cuts_vocabulary for stage in self.stages):
             result.protocol["cuts_vocabulary"] = True
         return runner
+
+    def _refuse_unlabelled(self) -> None:
+        contents = contents_of(self.data)
+        if contents is None:
+            return
+        if any(not (each.stage.is_idle or each.stage.teaching) for each in self.trainings.values()):
+            advice = "To learn from the dense model, set model.distillation. To only prune, set trainer.max_steps=0."
+            contents.refuse_unlabelled(["train", "replay"], advice)
+        for method in self._methods_with_loss:
+            calibration = "calibration" if "calibration" in contents.splits else "train"
+            contents.refuse_unlabelled([calibration], f"{method} goes by the loss, so it needs them.")
+
+    def _check_imitation(self) -> None:
+        if self.evaluation.kl_divergence:
+            raise InputError(
+                "evaluate.kl_divergence is for class scores. SentenceData reports `agreement`, so leave it out."
+            )
+        if any(isinstance(each.stage.finetune, Extension) for each in self.trainings.values()):
+            raise InputError(
+                "sentence-transformers couldn't open a model with adapters or prompts. Fine-tune with LoRA."
+            )
+        for settings in (stage.settings for stage in self.stages if hasattr(stage, "settings")):
+            if settings.method.uses_loss and settings.needs.from_calibration:
+                raise InputError(
+                    f"{type(settings.method).__name__} goes by the loss's gradient, which is zero for a model that is "
+                    "compared with itself. Use another method."
+                )
 
     def _claim(self, module: PrunableModule) -> None:
         """Only now, so that a refused run leaves no folder and starts no W&B run."""
@@ -145,10 +184,13 @@ class Run:
             if ends_trained:
                 self.export.check_trained(module, result)
             publish_sparsity(self.trainer, runner, result)
+            self.export.count_macs(module, result, "final")
             known = {} if is_rounded or ends_trained else progression.latest_figures()
             progression.results.finish(scores.score_final(known, after_training=ends_trained))
             if self.trainer.is_global_zero and self.export.keeps_weights:
                 self.export.write(module, self.folder, runner.untouched())
                 if "gguf" in self.export.formats.names:
                     scores.score_gguf(self.folder.path / PATHS["gguf"])
+                if "onnx_int8" in self.export.formats.names:
+                    scores.score_onnx(self.folder.path / PATHS["onnx_int8"])
             processes_of(self.trainer).wait()  # a launcher may end a job soon after its first task ends

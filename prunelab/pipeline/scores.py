@@ -2,10 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from prunelab.compat.lightning import isolate_rng, steps_so_far
 from prunelab.core.errors import InputError
@@ -14,10 +17,12 @@ from prunelab.data.chat import ChatData
 from prunelab.data.contents import contents_of
 from prunelab.data.seq2seq import Seq2SeqData
 from prunelab.evaluation.continuations import OPENINGS, QUESTIONS, SENTENCES, continuations
-from prunelab.evaluation.scoring import check_fit
+from prunelab.evaluation.scoring import check_fit, score
 from prunelab.evaluation.window_losses import WindowLosses
 from prunelab.export.loading import load
+from prunelab.export.to_onnx import OnnxNetwork
 from prunelab.models.batches import first_samples
+from prunelab.models.store import WeightStore
 from prunelab.models.unchanged import sample_digest
 from prunelab.pipeline.evaluation import Evaluation
 from prunelab.pipeline.first_model import open_first_model
@@ -74,6 +79,16 @@ class Scores:
                 rounded = PrunableModule(load(file), task=module.task)
                 rounded.tokenizer = module.tokenizer
                 self.record("gguf", module=rounded)
+
+    def score_onnx(self, file: Path) -> None:
+        """The int8 file itself, in onnxruntime and in this process alone."""
+        if self.evaluation.enabled:
+            with self._folder.phase("evaluate"), isolate_rng():
+                figures = onnx_figures(
+                    file, self._module, self.evaluation.batches(self._module.trainer, self._module, self._data, "test")
+                )
+            self._result.metrics["onnx_int8"] = figures
+            self.log("onnx_int8", figures)
 
     def record(self, name: str, known: Figures | None = None, **how: Any) -> Figures:
         """Put figures in the result's metrics under a name, and log them. `how` is for `measure`."""
@@ -160,6 +175,12 @@ class Scores:
             with self._folder.phase("evaluate"), isolate_rng():
                 given = [data.prefix + prompt for prompt in prompts] if pairs else prompts
                 result.continuations[name] = continuations(store, module.tokenizer, given, chats)
+
+
+def onnx_figures(file: Path, module: PrunableModule, batches: Iterable[Any]) -> Figures:
+    first = next(remaining := iter(batches))
+    store = WeightStore(OnnxNetwork(file), torch.device("cpu"))
+    return score(store, module.task_for(first), chain([first], remaining))
 
 
 def note_if_worse(before: Figures, after: Figures) -> None:

@@ -15,6 +15,7 @@ from prunelab.runs.inputs import own_inputs
 from prunelab.runs.origin import inherited_origin, inherited_stages
 from prunelab.runs.result import Origin, RunResult
 from prunelab.stages.context import Context
+from prunelab.stages.cutting import Cutting
 from prunelab.stages.stage_list import StageList
 from prunelab.training.module import PrunableModule
 
@@ -69,8 +70,10 @@ def describe_run(result: RunResult, config: dict[str, Any], module: PrunableModu
 
 
 def describe_calibration(result: RunResult, context: Context, stages: StageList) -> None:
-    """The most samples that any stage takes. Removing channels only traces the network on one."""
-    if all(stage.trains or getattr(stage, "kinds", None) == ["channels"] for stage in stages):
+    """The most samples that any stage takes. Removing channels by their norms only traces the network on one."""
+    cuts = [stage for stage in stages if isinstance(stage, Cutting) and stage.kinds == ["channels"]]
+    tracing = [stage for stage in cuts if stage.ranking == "weights" and not stage.refits]
+    if all(stage.trains or stage in tracing for stage in stages):
         return
     for asked, batches in context.data.read.items():
         samples = sum(map(sample_count, batches))

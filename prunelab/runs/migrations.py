@@ -26,7 +26,7 @@ class Rules:
     Attributes:
         keeps_splits_apart: Held-out data is left out of the other splits.
         spreads_samples: `evaluate.max_samples` takes examples from the whole split, and not the first ones.
-        reads_whole_rows: Chat fields, class names, second texts and raw references count.
+        reads_whole_rows: Chat fields, class names, second texts, raw references and images' metadata count.
         splits_folders: A test file among a folder's documents is its test split.
         records_origin: The first dense model is in the result, and an earlier run's grid is kept.
         refuses_random_heads: No stage goes by the predictions of an untrained head.
@@ -130,6 +130,8 @@ def migrated_state(state: dict[str, Any], labels: Sequence[str], method_is_defau
     settings = state["settings"]
     if method_is_default and settings["method"] == "Magnitude":  # the default that it began with
         settings = {key: value for key, value in settings.items() if not key.startswith("method")}
+    if settings.get("shrink"):
+        settings = settings | {"shrink": {"macs": None} | settings["shrink"]}
     cut = None if state["kept"] is None else {"units": state["units"], "kept": state["kept"]}
     return {
         "settings": settings,

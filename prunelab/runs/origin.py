@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any, cast
 
+from prunelab.core.errors import InputError
 from prunelab.export.formats import PATHS
 from prunelab.export.loading import export_in
 from prunelab.export.manifest import read_manifest
+from prunelab.models.pretrained import revision_of
+from prunelab.runs.inputs import model_files
 from prunelab.runs.migrations import origin_of
 from prunelab.runs.result import Origin, RunResult
 
@@ -18,6 +21,19 @@ def inherited_origin(network: str) -> Origin | None:
     else:
         origin = origin_of(RunResult.read(run / "result.json"), run, inherited_origin)
     return cast(Origin, origin | {"inherited": True}) if origin and "parameters" in origin else None
+
+
+def find_first_model(origin: Origin) -> tuple[str, str | None]:
+    """Its name, and the commit of a hub model. Raises InputError if it is gone or has changed."""
+    name, revision = origin.get("network"), origin.get("revision")
+    if name is None or revision is None:
+        raise InputError(f"the place of {origin['name']} isn't recorded.")
+    is_local = revision.startswith("sha256:")
+    if is_local and revision_of(export_in(name), None) != revision:
+        raise InputError(f"{name} is gone, or has changed.")
+    if origin.get("files") and model_files(Path(export_in(name))) != origin["files"]:
+        raise InputError(f"the config or the tokenizer of {name} has changed.")
+    return name, None if is_local else revision
 
 
 def inherited_stages(network: str) -> list[dict[str, Any]]:

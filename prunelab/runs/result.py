@@ -30,6 +30,14 @@ class Sparsity(TypedDict, total=False):
     rounded: float
 
 
+class MultiplyAdds(TypedDict, total=False):
+    """For one sample, whose main input has the shape `input`. Zeros count like any other weight."""
+
+    input: list[int]
+    start: int
+    final: int
+
+
 class Origin(TypedDict, total=False):
     """The first, dense model.
 
@@ -91,6 +99,7 @@ class RunResult:
     steps: int | None = None
     lottery: list[dict[str, Any]] | None = None
     shrinking: dict[str, Any] | None = None
+    macs: MultiplyAdds | None = None
     continuations: dict[str, list[str]] | None = None
     budget: dict[str, Any] | None = None
     privacy: Figures | None = None
@@ -157,6 +166,12 @@ class RunResult:
         note(f"The same config won't give the same weights, as {reason}")
 
 
+def macs_text(macs: MultiplyAdds) -> str:
+    start, final = macs["start"], macs["final"]
+    share = f", which is {final / start:.1%} of {start:,}" if final != start and start else ""
+    return f"{final:,} for an input of {' by '.join(map(str, macs['input'])) or 'one sample'}{share}"
+
+
 def lower_is_better(metric: str) -> bool:
     return metric.rpartition(".")[2].endswith(("loss", "perplexity", "kl_divergence", "wer", "bits_per_byte"))
 
@@ -178,6 +193,7 @@ def metric_title(metric: str) -> str:
     if metric.startswith((DATASETS, TASKS)):
         return " ".join(metric_parts(metric)[1:])
     titles = {"kl_divergence": "KL divergence", "bleu": "BLEU", "chrf": "chrF", "wer": "Word error rate"}
+    titles["ndcg_at_10"] = "nDCG at 10"
     return titles.get(metric, "Bits a byte" if metric == "bits_per_byte" else metric.capitalize())
 
 

@@ -50,7 +50,7 @@ def _after_shrinking(runner: Runner, report: PruningReport, origin: Origin | Non
     *earlier, last = (stage for stage in runner.stages[: runner.done] if isinstance(stage, Cutting))
     if isinstance(last, Shrink) or earlier:
         achieved = 1 - parameters / runner.context.first_parameters
-        target = 1 - last.goal.share if isinstance(last, Shrink) else achieved
+        target = 1 - last.goal.share if isinstance(last, Shrink) and not last.macs else achieved
         return Sparsity(target=target, achieved=achieved, model=removed, unit="parameters")
     settings = last.settings
     return Sparsity(target=settings.sparsity, achieved=report.sparsity, model=removed, unit=str(settings.pattern))

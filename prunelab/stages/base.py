@@ -50,7 +50,7 @@ class Plan:
 
     Attributes:
         earlier: The stages before it, and `later` those after it.
-        shrunk_to: For `parameters` and `latency`, the share of the first model's that is left, once it has shrunk.
+        shrunk_to: The share of the first model's `parameters`, `macs` or `latency` that is left, once it has shrunk.
         patterns: Those of its masks.
         quantized: The format that it has been rounded to.
         trained: Whether a Train has run.

@@ -59,7 +59,7 @@ class Context(Workspace):
         self.plan: Plan
         self.unchanged = False
         self.details: dict[str, Any] = {}
-        self.latency_share = 1.0  # of the first model's, as far as shrinking has measured it
+        self.measured_share = 1.0  # of the first model's time or multiply-adds, as far as shrinking has measured it
 
     @property
     def targets(self) -> list[Target]:

@@ -84,8 +84,9 @@ class Cutting(Stage):
             return None
         for message in shrinker.notes:
             note(message)
-        record = {"units": shrinker.units(), "kept": context.processes.first(shrinker.choose(self._choosing(context)))}
-        with timing(context.seconds, "prune"):
+        choosing = self._choosing(context)
+        record: dict[str, Any] = {"units": shrinker.units(), "kept": context.processes.first(shrinker.choose(choosing))}
+        with shrinker.refitting(record["kept"], choosing), timing(context.seconds, "prune"):
             _cut(shrinker, context, record)
         return record
 

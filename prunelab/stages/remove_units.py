@@ -29,9 +29,11 @@ class RemoveUnits(Cutting):
 
     def __post_init__(self) -> None:
         settings, pattern = self.settings, self.settings.pattern
-        if self.refit is not None and pattern not in _REFITTED:
-            raise InputError(f"pruning.refit is for a transformer's units, not {pattern}. Leave it out.")
+        if self.refit is not None and pattern is Units.VOCABULARY:
+            raise InputError(f"pruning.refit is for other units than the {pattern}. Leave it out.")
         self.kinds, self.refits = [str(pattern)], pattern in _REFITTED and self.refit is not False
+        if pattern is Units.CHANNELS:  # with Magnitude, the data is only an example unless a refit is asked for
+            self.refits = settings.method.ranks_units != "weights" if self.refit is None else self.refit
         if self.own_method:
             self.own_method.check_units(self.kinds)
         self.ranking = ranking_of(settings, str(pattern))
@@ -39,7 +41,7 @@ class RemoveUnits(Cutting):
         refuse_masking_options(settings, rest, takes_selection=pattern is Units.CHANNELS)
         fits = {"dense_targets": settings.dense_targets, "weigh_outputs": settings.weigh_outputs}
         asked = [key for key, value in (fits | {"reconstruction": settings.reconstruction}).items() if value]
-        if asked and not self.refits:
+        if asked and (pattern is Units.CHANNELS or not self.refits):
             raise InputError(f"pruning.{asked[0]} can't be used with {rest}. Leave it out.")
 
     def calibration(self, context: Context) -> list[Any]:
@@ -81,8 +83,8 @@ class RemoveUnits(Cutting):
 def ranking_of(settings: Settings, units: str, advice: str | None = None) -> Ranking:
     """What the method ranks whole units by."""
     method, by_graph = settings.method, settings.pattern is Units.CHANNELS
-    if method.ranks_units is None or (by_graph and method.ranks_units != "weights"):
-        advice = advice or ("Use Magnitude." if by_graph else "Use Magnitude or Minitron or SparseGPT or ADMM.")
+    if method.ranks_units is None or (by_graph and method.ranks_units == "activations"):
+        advice = advice or f"Use Magnitude or {'Taylor' if by_graph else 'Minitron'} or SparseGPT or ADMM."
         raise InputError(f"pruning.method is {type(method).__name__}, which can't rank {units}. {advice}")
     if isinstance(method, UnitMethod):
         return "own"

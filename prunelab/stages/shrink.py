@@ -14,7 +14,7 @@ from prunelab.pruning.reconstruction import Reconstruction
 from prunelab.pruning.settings import PruneArguments, Settings
 from prunelab.pruning.shrinking.base import Shrinker
 from prunelab.pruning.shrinking.channels import Channels
-from prunelab.pruning.shrinking.goal import Goal, Shrinking, UnitName, parameter_count
+from prunelab.pruning.shrinking.goal import SLACK, Goal, Shrinking, UnitName, parameter_count
 from prunelab.pruning.shrinking.search import shrinker_for_goal
 from prunelab.stages.base import Plan, Sections, Stage, inheriting, keys_left_out
 from prunelab.stages.context import Context
@@ -31,6 +31,7 @@ class Shrink(Cutting):
         parameters: Keep at most this share of the first dense model's parameters.
         latency: Take at most this share of its time for a batch of calibration data, as timed on this machine.
         units: The kinds that may go. By default, all that the model can lose, except for its vocabulary.
+        macs: Do at most this share of its multiply-adds for a sample of calibration data.
         method: A method for units, such as FLAP. By default, pruning.method if that is one. With none, units are ranked
             by the error that is left after a refit.
         calibration_samples: How many windows or examples to calibrate on.
@@ -44,6 +45,7 @@ class Shrink(Cutting):
     latency: float | None = None
     units: Sequence[UnitName] | None = None
     _: KW_ONLY
+    macs: float | None = None
     method: UnitMethod | None = None
     calibration_samples: int | None = None
     calibration_precision: Precision | None = None
@@ -56,8 +58,8 @@ class Shrink(Cutting):
     refits = True
 
     def filled_from(self, sections: Sections) -> Stage:
-        has_goal = self.parameters is not None or self.latency is not None
-        filled = inheriting(self, sections.shrink, but=["parameters", "latency"] if has_goal else [])
+        has_goal = any(getattr(self, measure) is not None for measure in SLACK)
+        filled = inheriting(self, sections.shrink, but=list(SLACK) if has_goal else [])
         check_instance("method", self.method, UnitMethod)
         filled = inheriting(
             filled, sections.pruning, but=[] if isinstance(sections.pruning.method, UnitMethod) else ["method"]
@@ -65,7 +67,8 @@ class Shrink(Cutting):
         filled.ranking = "own" if filled.method else "error"
         if filled.method:
             filled.method.check_units(filled.units or ())
-        filled.goal, filled.kinds = Shrinking(filled.parameters, filled.latency, filled.units), filled.units
+        filled.goal = Shrinking(filled.parameters, filled.latency, filled.units, macs=filled.macs)
+        filled.kinds = filled.units
         if filled.method and not filled.units:
             filled.kinds = filled.method.units
         shared = vars(filled).keys() & vars(PruneArguments()).keys()
@@ -74,8 +77,11 @@ class Shrink(Cutting):
 
     def plan(self, plan: Plan) -> Plan:
         goal, earlier = self.goal, plan.shrunk_to
-        if goal.latency and earlier is not None and "latency" not in earlier:
-            raise InputError("Its latency is a share of the first model's, which an earlier stage didn't time.")
+        if not goal.parameters and earlier is not None and goal.measure not in earlier:
+            verb = "time" if goal.latency else "count"
+            raise InputError(
+                f"Its {goal.measure} is a share of the first model's, which an earlier stage didn't {verb}."
+            )
         if earlier and goal.share >= earlier.get(goal.measure, 1):
             raise InputError(
                 f"An earlier Shrink has reached {earlier[goal.measure]:g}, so {goal.share:g} would remove nothing. "
@@ -102,29 +108,29 @@ class Shrink(Cutting):
         reached = self._share_now(model, context)
         if self.goal.share >= reached:
             return None
-        parameters, latency = (share and share / reached for share in (self.parameters, self.latency))
-        goal = Goal(parameters, latency, self.units, reached, self.kinds)
+        parameters, latency, macs = (share and share / reached for share in (self.parameters, self.latency, self.macs))
+        goal = Goal(parameters, latency, self.units, reached, self.kinds, macs=macs)
         example, multiple = self.calibration(context)[0], self.looks_ahead(context.plan)
         return shrinker_for_goal(context.store, goal, example, multiple, context.check_plan, context.text)
 
     def run(self, model: nn.Module, context: Context) -> dict[str, Any] | None:
-        before = parameter_count(model) / context.first_parameters
+        before, reached = parameter_count(model) / context.first_parameters, self._share_now(model, context)
         record = super().run(model, context)
         if record is None or context.shrinker is None:
             return None
         if isinstance(context.shrinker, Channels) and (self.dense_targets or self.weigh_outputs or self.reconstruction):
-            note("dense_targets, weigh_outputs and reconstruction were ignored, because these units get no refit")
+            note("dense_targets, weigh_outputs and reconstruction were ignored, as channels have their own refit")
         search = context.shrinker.search or {}
         search["parameters"] *= before
         for trial in search["trials"]:
-            trial["cost"] *= context.latency_share if self.latency else before
-        if self.latency:
-            context.latency_share = search["latency"] = search["latency"] * context.latency_share
-        return record | {"latency": context.latency_share}
+            trial["cost"] *= reached
+        if not self.parameters:
+            context.measured_share = search[self.goal.measure] = search[self.goal.measure] * reached
+        return record | {self.goal.measure: context.measured_share}
 
     def restore(self, model: nn.Module, context: Context, record: dict[str, Any] | None) -> None:
         super().restore(model, context, record)
-        context.latency_share = (record or {}).get("latency", context.latency_share)
+        context.measured_share = (record or {}).get(self.goal.measure, context.measured_share)
 
     def config_keys(self) -> list[str]:
         others = [key for key in keys_left_out(self, "pruning") if key != "pruning.method"]
@@ -132,7 +138,7 @@ class Shrink(Cutting):
 
     @property
     def title(self) -> str:
-        return f"Shrink to {100 * self.goal.share:.4g}%" + " latency" * bool(self.latency)
+        return f"Shrink to {100 * self.goal.share:.4g}%" + ("" if self.parameters else f" {self.goal.noun}")
 
     def _share_now(self, model: nn.Module, context: Context) -> float:
-        return context.latency_share if self.latency else parameter_count(model) / context.first_parameters
+        return parameter_count(model) / context.first_parameters if self.parameters else context.measured_share

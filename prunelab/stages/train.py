@@ -79,7 +79,7 @@ class Train(Stage):
             plan.refuse_after_quantizing("Training")
         if self.teaching and self.teaching.hidden_weight:
             kinds = [stage.kinds or ["hidden"] for stage in plan.earlier if isinstance(stage, Cutting)]
-            if any({"channels", "hidden"} & set(each) for each in kinds):
+            if any("hidden" in each or list(each) == ["channels"] for each in kinds):
                 raise InputError(
                     "model.distillation.hidden_weight compares features that channels and hidden remove. "
                     "Make it 0, or remove other units."

@@ -39,7 +39,9 @@ def write_page(folder: RunFolder) -> None:
         stage_figure=_as_svg(stage_figure(result)),
         pretrained=is_pretrained(result),
         columns={
-            stage: stage_title(stage, is_pretrained(result)) for stage in (*STAGES, "gguf") if stage in result.metrics
+            stage: stage_title(stage, is_pretrained(result))
+            for stage in (*STAGES, "gguf", "onnx_int8")
+            if stage in result.metrics
         },
         metric_title=metric_title,
         notes=[describe_note(message, layers) for message, layers in result.notes.items()],

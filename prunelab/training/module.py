@@ -25,6 +25,7 @@ from prunelab.core.paging import spilling
 from prunelab.core.saved import load_weights
 from prunelab.evaluation.causal_lm import CausalLM, refuse_encoder
 from prunelab.evaluation.scoring import Scorer
+from prunelab.evaluation.sentences import Imitation
 from prunelab.evaluation.task import Task
 from prunelab.evaluation.task_inference import infer_task, task_of_network
 from prunelab.export.frozen_file import find_frozen, frozen_of
@@ -54,6 +55,7 @@ from prunelab.training.data_parallel import processes_of, without_repeats
 from prunelab.training.frozen import FrozenWeights, fill_in
 from prunelab.training.private_run import PrivateRunCallback
 from prunelab.training.recipe import Recipe
+from prunelab.training.sentence_task import sentence_task
 from prunelab.training.step import TrainingStep
 
 DType = Literal["float32", "bfloat16", "float16"]
@@ -131,7 +133,7 @@ class PrunableModule(LightningModule):
         self.has_own_tokenizer, self.head_is_random = tokenizer is None, False
         self.keeps_dense = False  # whether a run holds a copy of the dense model, whatever this fit needs
         self.needs_labels, self._labels, self._own_task = True, labels, task
-        self.masks, self.frozen = Masks(), FrozenWeights()
+        self.masks, self.frozen, self._trusts_code = Masks(), FrozenWeights(), trust_remote_code
         self.task = task or task_of_network(base_of(self.network), self.tokenizer)
         self.stepper = TrainingStep(self.recipe, self.masks, self.task_for)
         self._attachment = Attachment()
@@ -193,6 +195,16 @@ class PrunableModule(LightningModule):
         self.task = self._own_task or task_of_network(self.network)
         self.head_is_random = True
         note(f"The model got a new head for {len(labels)} classes ({some(labels)}), random until it is trained")
+
+    def sentence_task(self) -> Imitation:
+        """SentenceData calls this, before any stage has changed the network."""
+        if self._own_task is None:
+            with trusting(self._trusts_code):
+                self._own_task = sentence_task(self.network, self.tokenizer)
+        if not isinstance(self._own_task, Imitation):
+            raise InputError("SentenceData brings its own task. Leave model.task out.")
+        self.task = self._own_task
+        return self._own_task
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         """Once the network's vocabulary has been cut."""

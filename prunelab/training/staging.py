@@ -35,7 +35,11 @@ def checked_runner(trainer: Trainer, stages: StageList, **more: Any) -> Runner:
 
     def batches(samples: int | None) -> Any:
         loader = calibration_loader(trainer, samples or 0)
-        return loader if prunable or loader is None else through_own_step(module, loader)
+        if loader is None:
+            return None
+        if prunable:
+            return map(prunable.task.for_calibration, loader) if prunable.task else loader
+        return through_own_step(module, loader)
 
     context = Context(
         store=replace(prunable.store_on(device), network=network) if prunable else WeightStore(network, device),
@@ -49,6 +53,9 @@ def checked_runner(trainer: Trainer, stages: StageList, **more: Any) -> Runner:
         has_data=stages.sections.has_data,
         **more,
     )
+    if prunable and prunable.task:
+        checks = context.check_plan, prunable.task.fault_in_plan
+        context.check_plan = lambda smaller: checks[0](smaller) or checks[1](smaller)
     contents = contents_of(datamodule_of(trainer))
     context.text = ModuleText(trainer, prunable, contents, context.data) if prunable and contents else None
     runner = Runner(stages, context)

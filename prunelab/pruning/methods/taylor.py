@@ -9,8 +9,9 @@ from prunelab import Statistic, UnitMethod, UnitWeights
 
 @dataclass(frozen=True)
 class Taylor(UnitMethod):
-    """Rank neurons and heads by the sum of |w · ∂L/∂w| over all the weights that go with them."""
+    """Rank neurons, heads and channels by the sum of |w · ∂L/∂w| over all the weights that go with them."""
 
+    units = ("neurons", "heads", "channels")
     needs = Statistic.GRADIENT
 
     def score_units(self, units: UnitWeights) -> Tensor:

@@ -18,11 +18,11 @@ Score = Callable[[Tensor, InputStatistics], Tensor]
 
 @dataclass(frozen=True)
 class UnitWeights:
-    """The neurons or the heads of one block, before any have gone.
+    """The neurons or the heads of one block, or a set of coupled channels, before any have gone.
 
     Attributes:
-        kind: neurons or heads.
-        weight: Of the layer that reads them, such as down_proj: (outputs, inputs).
+        kind: neurons, heads or channels.
+        weight: Of the layer that reads them, such as down_proj: (outputs, inputs). Of several, the first.
         inputs: That layer's statistics.
         sum_over_inputs: Turns a score for each input of that layer into one for each unit.
         sum_over_weights: Given a function like `ScoredMethod.score`, sums it over all the weights of each unit. Heads

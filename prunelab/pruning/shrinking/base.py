@@ -95,6 +95,11 @@ class Shrinker(ABC):
     def cut(self, kept: Kept) -> None:
         """Remove all other units from the weights and the config."""
 
+    @contextmanager
+    def refitting(self, kept: Kept, context: ShrinkingContext) -> Iterator[None]:
+        """Around the cut, for a refit that needs the smaller network beside the dense one."""
+        yield
+
     def limit_to(self, places: Collection[str]) -> None:  # noqa: B027
         """To the places that a stored run has. Version 2's lack routed experts, which only the model can name."""
 

@@ -1,12 +1,13 @@
 """Remove a convolutional network's channels, with all that is coupled to them, through Torch-Pruning's graph."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from math import gcd, lcm
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,17 @@ from prunelab.models.modes import device_of, differentiating, evaluating
 from prunelab.models.scope import Selection, find_scope, model_to_shrink
 from prunelab.models.slicing import resize
 from prunelab.models.targets import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Target, is_matrix_layer
+from prunelab.models.timm import NARROWED, is_timm
 from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
+from prunelab.pruning.shrinking.channel_ranking import rank_by_error, rank_with
+from prunelab.pruning.shrinking.channel_refit import ChannelRefit
+from prunelab.pruning.shrinking.coupling import Coupling, can_be_refitted
 from prunelab.pruning.shrinking.rehearsal import all_outputs, comparable_outputs, copy_of, difference, zero_inputs
 from prunelab.pruning.shrinking.units import highest
 
 _NOT_TRACED = "no output depends on its channels"
+
+Widths = dict[str, int]
 
 
 class Channels(Shrinker):
@@ -32,12 +39,14 @@ class Channels(Shrinker):
         self._multiple = multiple
         self._library = required("torch_pruning", "pruning.pattern=channels", "channels")
         self._pretrained = model_to_shrink(network)
-        self._config = None if self._pretrained is None else self._pretrained.config
+        has_config = self._pretrained is not None and not is_timm(self._pretrained.config)  # which states no widths
+        self._config = self._pretrained.config if self._pretrained is not None and has_config else None
         self._check(network, narrowed=any(selection))
         self._example = moved(leading(batch, 1), device_of(network))
         self._modes = [False, True] if _runs_in_training(network, self._example) else [False]
         scope = find_scope(network, *selection)
         chosen = {target.module: target for target in scope.targets if target.observable}
+        self._chosen = [target.name for target in chosen.values()]
         self._roots: dict[str, Target] = {}
         self._parts: dict[str, int] = {}  # grouped layers need the same count from each of their groups
         members: dict[str, list[Target]] = {}
@@ -82,31 +91,85 @@ class Channels(Shrinker):
         step = gcd(count, self._multiple)
         return step * super().survivors(count // step)
 
-    def choose(self, context: ShrinkingContext) -> Kept:
-        kept, norm = {}, self._library.importance.GroupMagnitudeImportance(p=2, normalizer=None)
+    @cached_property
+    def couplings(self) -> dict[str, Coupling]:
+        """In the dense network."""
+        names = {module: name for name, module in self.network.named_modules()}
         with self._graph(self.network) as graph:
-            for name, root in self._roots.items():
-                try:
-                    scores = norm(_coupled(graph, root.module, range(root.shape[0]))).cpu()
-                except IndexError:  # the library can't score across a depthwise convolution with a multiplier
-                    scores = root.matrix().norm(dim=1).cpu()
-                    note("Channels were ranked by the layer's own weights alone", name)
-                kept[name] = self._pick(name, scores)
+            return {
+                name: Coupling.of(graph, _coupled(graph, root.module, range(root.shape[0])), names)
+                for name, root in self._roots.items()
+            }
+
+    def choose(self, context: ShrinkingContext) -> Kept:
+        return self._kept_by(self._scores(context))
+
+    def _scores(self, context: ShrinkingContext) -> dict[str, Tensor]:
+        if context.method:
+            return rank_with(context.method, self.couplings, context)
+        ranks = rank_by_error(self.couplings, context, measures_harm=False) if context.ranking == "error" else {}
+        return {name: each.scores for name, each in ranks.items()}
+
+    def _kept_by(self, scores: Mapping[str, Tensor]) -> Kept:
+        """A set that has no scores goes by the norms of its weights."""
+        scores = {**self._norms([name for name in self._roots if name not in scores]), **scores}
+        kept = {name: self._pick(name, scores[name].cpu(), self._widths) for name in self._roots}
         fault = self._rehearse(kept)
         if fault:
             raise _refusal("the network", fault)
         return kept
 
-    def _pick(self, name: str, scores: Tensor) -> list[int]:
+    def _norms(self, names: Sequence[str]) -> dict[str, Tensor]:
+        norms, norm = {}, self._library.importance.GroupMagnitudeImportance(p=2, normalizer=None)
+        with self._graph(self.network) as graph:
+            for name in names:
+                root = self._roots[name]
+                try:
+                    norms[name] = norm(_coupled(graph, root.module, range(root.shape[0])))
+                except IndexError:  # the library can't score across a depthwise convolution with a multiplier
+                    norms[name] = root.matrix().norm(dim=1)
+                    note("Channels were ranked by the layer's own weights alone", name)
+        return norms
+
+    def _pick(self, name: str, scores: Tensor, widths: Widths) -> list[int]:
         """A grouped convolution has one set of input columns, so each of its groups keeps the same places."""
         parts = scores.view(self._parts[name], -1)
-        places = highest(parts.sum(0), self._widths[name] // len(parts))
+        places = highest(parts.sum(0), widths[name] // len(parts))
         return [part * parts.shape[1] + place for part in range(len(parts)) for place in places]
 
     def cut(self, kept: Kept) -> None:
         self._cut(self.network, kept)
+        if self._pretrained is not None and self._config is None:
+            self._pretrained.config.update({NARROWED: True})
         if self._config is not None:
-            self._config.update(self._resnet_sizes())
+            body: Any = cast(Any, self._pretrained).base_model
+            widths = [stage.layers[-1].layer[-1].convolution.out_channels for stage in body.encoder.stages]
+            self._config.update(
+                {"embedding_size": body.embedder.embedder.convolution.out_channels, "hidden_sizes": widths}
+            )
+
+    @contextmanager
+    def refitting(self, kept: Kept, context: ShrinkingContext) -> Iterator[None]:
+        if not context.refit:
+            yield
+            return
+        dense = copy_of(self.network)
+        readers = [each.layer.name for one in self.couplings.values() for each in one.slices if not each.is_output]
+        layers = [name for name in dict.fromkeys(self._chosen + readers) if can_be_refitted(dense.get_submodule(name))]
+        outputs = self._outputs_kept(kept)
+        yield
+        ChannelRefit(dense, outputs, layers, context).run()
+
+    def _outputs_kept(self, kept: Kept) -> dict[str, list[int]]:
+        """Of each layer and each batch norm that is about to lose some."""
+        going: dict[nn.Module, set[int]] = defaultdict(set)
+        with self._graph(self.network) as graph:
+            for dependency, places in chain.from_iterable(self._going(graph, self.network, kept)):
+                if graph.is_out_channel_pruning_fn(dependency.handler):
+                    going[dependency.target.module].update(places)
+            modules = [(name, module) for name, module in self.network.named_modules() if module in going]
+            sizes = {name: (graph.get_out_channels(module), going[module]) for name, module in modules}
+        return {name: sorted(set(range(size)) - places) for name, (size, places) in sizes.items() if size}
 
     def _cut(self, network: nn.Module, kept: Kept) -> None:
         before = dict(network.named_parameters())
@@ -135,7 +198,7 @@ class Channels(Shrinker):
         if self._config is not None and self._config.model_type != "resnet":
             raise InputError(
                 f"pruning.pattern is channels, but the network is a {self._config.model_type}, and of Hugging Face's "
-                "models only resnet can be rebuilt with other widths. For a transformer, use neurons, heads or layers."
+                "models only resnet and timm's can have other widths. For a transformer, use neurons, heads or layers."
             )
         if self._config is not None and narrowed:
             raise InputError(
@@ -144,7 +207,7 @@ class Channels(Shrinker):
         if any(isinstance(module, nn.MultiheadAttention) for module in network.modules()):
             raise InputError("pruning.pattern is channels, which isn't for networks with attention. Use row or column.")
 
-    def _wanted_widths(self) -> dict[str, int]:
+    def _wanted_widths(self) -> Widths:
         if self._config is None:
             return {name: parts * self.survivors(self.units()[name] // parts) for name, parts in self._parts.items()}
         config = deepcopy(self._config)
@@ -170,7 +233,7 @@ class Channels(Shrinker):
         """Why some sets can't lose channels. Tried with the first channels going, and with scattered ones."""
         generator = torch.Generator().manual_seed(0)
         trials = [
-            {name: self._pick(name, scores(width)) for name, width in self.units().items()}
+            {name: self._pick(name, scores(width), self._widths) for name, width in self.units().items()}
             for scores in (torch.ones, partial(torch.rand, generator=generator))
         ]
         if not any(map(self._rehearse, trials)):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from prunelab.models.batches import call, moved, prediction
 from prunelab.models.modes import evaluating, without_cache
 
 UnitName = Literal["neurons", "heads", "layers", "hidden", "experts", "vocabulary", "channels"]
-SLACK = {"parameters": 0.02, "latency": 0.05}  # how far under the target is near enough, as a share of it
+SLACK = {"parameters": 0.02, "macs": 0.02, "latency": 0.05}  # how far under the target is near enough, as a share of it
 _LEAST_ROUNDS, _LEAST_SECONDS = 5, 0.5
 
 
@@ -26,15 +26,19 @@ class Shrinking:
         parameters: Keep at most this share of the parameters.
         latency: Take at most this share of the time for a batch of calibration data, as timed on this machine.
         units: The kinds that may go. By default, all that the model can lose, except for its vocabulary.
+        macs: Do at most this share of the multiply-adds for a sample of calibration data.
     """
 
     parameters: float | None = None
     latency: float | None = None
     units: Sequence[UnitName] | None = None
+    macs: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if (self.parameters is None) == (self.latency is None):
-            raise InputError("Give one of shrink.parameters and shrink.latency: the share to keep, such as 0.75.")
+        if sum(getattr(self, measure) is not None for measure in SLACK) != 1:
+            raise InputError(
+                "Give one of shrink.parameters, shrink.macs and shrink.latency: the share to keep, such as 0.75."
+            )
         if not 0 < self.share < 1:
             hint = f" For {self.share:g}%, write {self.share / 100:g}." if 1 < self.share < 100 else ""
             raise InputError(
@@ -47,11 +51,15 @@ class Shrinking:
 
     @property
     def measure(self) -> str:
-        return "parameters" if self.latency is None else "latency"
+        return next(measure for measure in SLACK if getattr(self, measure) is not None)
+
+    @property
+    def noun(self) -> str:
+        return "multiply-adds" if self.macs else self.measure
 
     @property
     def share(self) -> float:
-        return self.parameters or self.latency or 0.0
+        return getattr(self, self.measure)
 
 
 @dataclass(frozen=True)

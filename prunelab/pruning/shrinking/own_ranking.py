@@ -18,7 +18,7 @@ from prunelab.core.progress import progress_bar
 from prunelab.models.batches import first_samples, moved
 from prunelab.models.modes import method_replaced
 from prunelab.models.targets import Target
-from prunelab.pruning.calibration.gradients import Calibration, measure_gradients
+from prunelab.pruning.calibration.gradients import Calibration, GradientSum, Totals, measure_gradients
 from prunelab.pruning.calibration.observation import gather, trace
 from prunelab.pruning.calibration.segments import Segment
 from prunelab.pruning.calibration.statistics import InputStatistics, Needs, Statistic
@@ -37,22 +37,14 @@ class Ranked:
 
 
 def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingContext) -> dict[Target, Ranked]:
-    needs, model = Needs(method.needs), units[0].model
-    if needs.from_training or needs.from_blocks:
-        raise InputError(
-            f"{type(method).__name__} ranks units, so its `needs` are of inputs or of the loss's gradient."
-        )
+    needs, model = unit_needs(method), units[0].model
     owners: dict[Tensor, Target] = {layer.weight: layer for layer in model.layers(model.names)}
     groups = {reader: (unit, unit.matrices(reader)) for unit in units for reader in unit.readers if not reader.routed}
     if not groups:
         return {}
     layers = model.layers(owners[weight].module for _, matrices in groups.values() for weight in matrices)
     context = context.shared(layers) if needs.can_share else context
-    calibration = Calibration(context.store.network, context.batches, context.loss)
-    totals = []
-    for number, kind in enumerate(needs.from_calibration):
-        journal, processes = context.journal.part(f"gradients-{number}"), context.compute_for(layers).processes
-        totals.append((kind, measure_gradients(kind, context.store, layers, calibration, processes, journal)))
+    totals = gradient_sums(needs, layers, context)
 
     def rank(seen: dict[Tensor, InputStatistics]) -> Tensors:
         def statistics(weight: Tensor) -> InputStatistics:
@@ -67,7 +59,7 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
             if reader.weight in seen:
                 inputs = statistics(reader.weight)
                 given = UnitWeights(unit.name, reader.matrix(), inputs, unit.sum_inputs, partial(summed, unit, reader))
-                found[reader.name] = _checked(method, method.score_units(given), unit.count_in(reader))
+                found[reader.name] = checked_scores(method, method.score_units(given), unit.count_in(reader))
                 if (stand_in := method.stand_in(inputs)) is not None:
                     found[f"{reader.name} stand-in"] = stand_in
                 inputs.report(reader.name)
@@ -86,7 +78,24 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
     return {each: Ranked(found[each.name], found.get(f"{each.name} stand-in")) for each in groups if each.name in found}
 
 
-def _checked(method: UnitMethod, scores: Tensor, count: int) -> Tensor:
+def unit_needs(method: UnitMethod) -> Needs:
+    needs = Needs(method.needs)
+    if needs.from_training or needs.from_blocks:
+        raise InputError(
+            f"{type(method).__name__} ranks units, so its `needs` are of inputs or of the loss's gradient."
+        )
+    return needs
+
+
+def gradient_sums(needs: Needs, layers: list[Target], context: ShrinkingContext) -> list[tuple[GradientSum, Totals]]:
+    calibration, totals = Calibration(context.store.network, context.batches, context.loss), []
+    for number, kind in enumerate(needs.from_calibration):
+        journal, processes = context.journal.part(f"gradients-{number}"), context.compute_for(layers).processes
+        totals.append((kind, measure_gradients(kind, context.store, layers, calibration, processes, journal)))
+    return totals
+
+
+def checked_scores(method: UnitMethod, scores: Tensor, count: int) -> Tensor:
     if scores.shape != (count,) or not scores.isfinite().all():
         raise ValueError(f"{type(method).__name__}.score_units must return {count} finite scores.")
     return scores

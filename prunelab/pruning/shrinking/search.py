@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note, unreported
 from prunelab.core.progress import say
+from prunelab.models.batches import leading
+from prunelab.models.macs import multiply_adds
 from prunelab.models.modes import calibrating
 from prunelab.models.scope import model_to_shrink
 from prunelab.models.store import WeightStore, twin_of
+from prunelab.models.timm import is_timm
 from prunelab.pruning.shrinking.base import Kept, Shrinker, ShrinkingContext
 from prunelab.pruning.shrinking.channel_search import ChannelSearch
 from prunelab.pruning.shrinking.goal import SLACK, Goal, latency_share, parameter_count
 from prunelab.pruning.shrinking.judge import Judge
 from prunelab.pruning.shrinking.plans import Plans
 from prunelab.pruning.shrinking.proof import PlanCheck, Proof
-from prunelab.pruning.shrinking.rehearsal import copy_of
 from prunelab.pruning.shrinking.solver import Sizes, Solver, rank
 from prunelab.pruning.shrinking.transformer import KINDS, USUAL_KINDS, TransformerShrinker
 from prunelab.pruning.shrinking.units import Transformer, UnavailableError
@@ -36,22 +38,23 @@ def shrinker_for_goal(
     if goal.latency and store.by_blocks:
         raise InputError("shrink.latency times the whole model on the device. Set model.offload to none.")
     model = model_to_shrink(store.network)
-    if list(goal.units or ()) == ["channels"] or (
-        not goal.allowed and (model is None or model.config.model_type == "resnet")
-    ):
-        return ChannelSearch(store.network, goal, batch, multiple)
-    return UnitSearch(store.network, goal, multiple, batch, check_plan, text)
+    has_only_channels = model is None or model.config.model_type == "resnet" or is_timm(model.config)
+    may_lose_channels = not goal.units and "channels" in (goal.allowed or ["channels"])
+    if list(goal.units or ()) == ["channels"] or (has_only_channels and may_lose_channels):
+        return ChannelSearch(store, goal, batch, multiple)
+    return UnitSearch(store, goal, multiple, batch, check_plan, text)
 
 
 class UnitSearch(TransformerShrinker):
     """Each kind is tried alone at two sizes. The mixture that should then do the least harm is tried too."""
 
     def __init__(
-        self, network: nn.Module, goal: Goal, multiple: int, batch: Any, check_plan: PlanCheck | None, text: Text | None
+        self, store: WeightStore, goal: Goal, multiple: int, batch: Any, check_plan: PlanCheck | None, text: Text | None
     ) -> None:
         if "channels" in (goal.units or ()):
             raise InputError("shrink.units has channels, which are for convolutional networks, beside other kinds.")
-        kinds, reasons, self.goal = [], {}, goal
+        kinds, reasons, network = [], {}, store.network
+        self.goal, self._store, self._costs = goal, store, dict[str, float]()
         for name in (name for name in KINDS if name in (goal.allowed or USUAL_KINDS)):
             try:
                 kind = KINDS[name](Transformer(network, text))
@@ -71,15 +74,17 @@ class UnitSearch(TransformerShrinker):
         self.plans = Plans(kinds, multiple)
         self._vocabulary = next((kind for kind in kinds if isinstance(kind, Vocabulary)), None)
         self._outside = 1 - parameter_count(self.model.model) / parameter_count(network)  # such as a head of one's own
-        if goal.parameters and (least := self._parameter_share(self.plans.smallest())) > goal.parameters:
+        self._batch = leading(batch, 1)
+        self._dense_macs = multiply_adds(store, self._batch) if goal.macs else 0
+        if not goal.latency and (least := self._cost(self.plans.smallest())) > goal.share:
             raise goal.out_of_reach(least, list(self.plans.kinds))
 
     def _parameter_share(self, sizes: Sizes) -> float:
         return self._outside + (1 - self._outside) * self.plans.parameters(sizes)
 
     def choose(self, context: ShrinkingContext) -> Kept:
-        self._context, self._latencies = context, dict[str, float]()
-        if self.goal.latency and (least := self._latency(self.plans.smallest())) > self.goal.latency:
+        self._context = context
+        if self.goal.latency and (least := self._cost(self.plans.smallest())) > self.goal.latency:
             raise self.goal.out_of_reach(least, list(self.plans.kinds))
         rank(self.kinds, context)
 
@@ -92,9 +97,9 @@ class UnitSearch(TransformerShrinker):
     def _search(self) -> dict[str, Any]:
         goal, plans, self._trials = self.goal, self.plans, list[dict[str, Any]]()
         names = [name for name, sizes in plans.options.items() if len(sizes) > 1]
-        for name in names if goal.latency else ():
+        for name in () if goal.parameters else names:
             probe = plans.alone(name, 1 - goal.share)
-            plans.savings[name] = max(0.01, (1 - self._latency(probe)) / (1 - plans.parameters(probe)))
+            plans.savings[name] = max(0.01, (1 - self._cost(probe)) / (1 - plans.parameters(probe)))
         if len(names) > 1:
             self._judge = Judge(self.model, self._context)
             probes = {}
@@ -123,40 +128,44 @@ class UnitSearch(TransformerShrinker):
         return {"dense": plans.dense, "sizes": chosen, **figures, "trials": self._trials}
 
     def _cost(self, sizes: Sizes) -> float:
-        return self._latency(sizes) if self.goal.latency else self._parameter_share(sizes)
+        if self.goal.parameters:
+            return self._parameter_share(sizes)
+        key = json.dumps(sizes)
+        if key not in self._costs:
+            self._costs[key] = self._measure(sizes)
+        return self._costs[key]
 
     def _meeting_goal(self, names: Sequence[str]) -> Sizes | None:
         share, slack = self.goal.share, self.goal.share * SLACK[self.goal.measure]
-        if not self.goal.latency:
+        if self.goal.parameters:
             return self.plans.within((share - self._outside) / (1 - self._outside), slack, names)
         budget, met = share, list[Sizes]()
         for attempt in range(3 * _TIMINGS):
             if (met and attempt >= _TIMINGS) or (sizes := self.plans.within(budget, slack / 2, names)) is None:
                 break
-            measured = self._latency(sizes)
+            measured = self._cost(sizes)
             if measured <= share:
                 met.append(sizes)
                 if measured >= share - slack:
                     break
             budget += share - slack / 2 - measured
-        return max(met, key=self._latency, default=None)
+        return max(met, key=self._cost, default=None)
 
-    def _latency(self, sizes: Sizes) -> float:
-        key = json.dumps(sizes)
-        if key not in self._latencies:
-            store, batch = self._context.store, self._context.batches[0]
-            twin = replace(store, network=copy_of(self.network))
-            kinds, smaller_batch = self._kinds_of(twin.network), batch
-            for kind in kinds:  # which units go makes no difference to the time
-                quickest = replace(self._context, ranking="weights", method=None, refit=False)
-                kept = Solver(kind.model, [kind], sizes, quickest).solve()
-                if kept:
-                    kind.cut(kept)
-                    batch, smaller_batch = kind.before_and_after(batch, kept) or (batch, smaller_batch)
-            with store.whole(), twin.whole():
-                share = latency_share(twin.network, self.network, batch, store.device, smaller_batch)
-            self._latencies[key] = self._context.journal.processes.first(share)
-        return self._latencies[key]
+    def _measure(self, sizes: Sizes) -> float:
+        """The share of the multiply-adds or of the time. Which units go makes no difference to either."""
+        store, twin = self._store, replace(self._store, network=twin_of(self.network))
+        batch = smaller_batch = self._batch if self.goal.macs else self._context.batches[0]
+        for kind in self._kinds_of(twin.network):
+            if sizes[kind.name] < kind.size:
+                kept = kind.trials(sizes[kind.name])[0]
+                kind.cut(kept)
+                batch, smaller_batch = kind.before_and_after(batch, kept) or (batch, smaller_batch)
+        if self.goal.macs:
+            dense = self._dense_macs if batch is self._batch else multiply_adds(store, batch)
+            return multiply_adds(twin, smaller_batch) / dense
+        with store.whole(), twin.whole():
+            share = latency_share(twin.network, self.network, batch, store.device, smaller_batch)
+        return self._context.journal.processes.first(share)
 
     def _kinds_of(self, twin: nn.Module) -> list[Any]:
         model = Transformer(twin)
@@ -182,7 +191,7 @@ class UnitSearch(TransformerShrinker):
         self._trials.append({"sizes": sizes, "cost": self._cost(sizes), "harm": harm})
         if self._context.show_progress:
             smaller = ", ".join(f"{size} {name}" for name, size in sizes.items() if size < self.plans.dense[name])
-            say(f"Searching: with {smaller}, {self._cost(sizes):.1%} of the {self.goal.measure}, KL {harm:.3f}")
+            say(f"Searching: with {smaller}, {self._cost(sizes):.1%} of the {self.goal.noun}, KL {harm:.3f}")
 
     def _try(self, sizes: Sizes) -> dict[str, Tensor]:
         """A smaller vocabulary can't be judged on the same tokens, so its harm is estimated, and added."""

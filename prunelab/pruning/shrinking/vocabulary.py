@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from prunelab.compat.torch import tree_leaves
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
-from prunelab.models.batches import main_input, pieces, real_tokens, tensors_in
+from prunelab.models.batches import OwnBatch, main_input, pieces, real_tokens, tensors_in
 from prunelab.models.blueprint import ConfigChanges
 from prunelab.models.modes import without_cache
 from prunelab.models.pieces import Pieces
@@ -69,6 +69,8 @@ def token_tensors(batch: Any, labels_too: bool) -> list[Tensor]:
 
 def with_ids(batch: Any, new_ids: Tensor, labels_too: bool) -> Any:
     """A batch with each token's id looked up in a table."""
+    if isinstance(batch, OwnBatch):
+        return replace(batch, content=with_ids(batch.content, new_ids, labels_too))
     tokens = {id(each) for each in token_tensors(batch, labels_too)}
 
     def looked_up(value: Any) -> Any:
