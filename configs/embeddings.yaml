@@ -11,4 +11,4 @@ pruning:
   dense_targets: true
   calibration_samples: 2048
 trainer:
-  max_epochs: 4
+  max_epochs: 3

@@ -37,7 +37,7 @@ class Layout:
         cls, rows: Sequence[Mapping[str, Any]], where: str, text_columns: Sequence[str] | None, score_column: str | None
     ) -> "Layout":
         """From its first rows."""
-        present = list(rows[0])
+        present, score = list(rows[0]), None
         if score_column and has_column(score_column, present):
             score = find_column(score_column, present, where, "score_column")
         else:
@@ -54,8 +54,7 @@ class Layout:
             others = [column for column in texts if column not in (query, document)]
             negatives = [column for column in others if column.strip().casefold().startswith("negative")]
             rest = [column for column in others if column not in negatives]
-            roles: list[Role] = ["query", "document"]
-            roles += ["document"] * len(negatives) + ["text"] * len(rest)  # type: ignore[list-item]
+            roles: list[Any] = ["query", *["document"] * (1 + len(negatives)), *["text"] * len(rest)]
             return cls([query, document, *negatives, *rest], roles, score)
         pairs = ([_first_of([name], texts) for name in pair] for pair in _PAIRS)
         pair = [str(column) for column in next((pair for pair in pairs if all(pair)), []) if not text_columns]
