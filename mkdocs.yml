@@ -31,6 +31,8 @@ nav:
       - Choosing: docs/choosing.md
   - Guides:
       - Combine stages: docs/stages.md
+      - Serve a smaller encoder: docs/encoders.md
+      - Serve a smaller image classifier: docs/vision.md
       - Work within your memory: docs/large-models.md
       - Reproduce a paper's table: docs/reproducing.md
       - Run on a Slurm cluster: docs/slurm.md

@@ -1,6 +1,7 @@
 """timm's models. timm imports torchvision, so these run only where that suits the installed torch."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from prunelab import load
+from tests.test_docs import commands, examples
 
 timm = pytest.importorskip("timm")
 pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
@@ -88,6 +90,21 @@ def test_masks_spare_the_classifier_and_the_export_opens_in_timm(fit, flags):
     assert (masked.layer1[0].conv1.weight == 0).float().mean() == 0.5
     with torch.no_grad():
         assert outcome.result["metrics"]["final"]["loss"] == loss_of(masked(images), labels)
+
+
+def test_the_guide_ends_with_a_file_that_serves(command, flags):
+    saved("test_resnet")
+    shutil.copytree("dense", "timm/resnet50.a1_in1k")
+    Path("photos/test").rename("labelled")
+    for file in list(Path("photos/train").glob("*/*")):
+        shutil.copy(file.rename(Path("photos", file.name)), "photo.png")
+    shutil.rmtree("photos/train")
+    for args in commands("vision.md"):
+        outcome = command(*args, *["--trainer.logger=false"] * (args[0] == "fit"))
+        assert outcome.status == 0, outcome.err
+    exec(examples("vision.md", "python")[0], names := {})
+    expected = load("runs/distilled")(names["pixels"]).logits.detach()
+    np.testing.assert_allclose(names["logits"], expected, atol=1e-4)
 
 
 def test_other_classes_get_a_new_classifier(fit, flags):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from prunelab import InputError, PrunableModule, SentenceData
 from prunelab.data.contents import contents_of
 from tests.support import WORDS, sentences, tiny_classifier
+from tests.test_docs import commands, examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
 
@@ -179,6 +181,24 @@ def test_the_onnx_files_serve_embeddings_and_int8_is_scored_on_its_file(fit, emb
     metrics, agreement = outcome.result["metrics"], float(cosines(rounded, dense.encode(texts)).mean())
     assert metrics["onnx_int8"]["agreement"] == pytest.approx(agreement, abs=1e-6)
     assert metrics["onnx_int8"]["agreement"] != metrics["final"]["agreement"]
+
+
+@pytest.mark.slow
+def test_the_guide_ends_with_a_file_that_serves(config, command, embedder, repository):
+    shutil.copytree(repository / "configs", "configs")
+    shutil.copytree(embedder, "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copy("train.txt", "sentences.txt")
+    Path("pairs.csv").write_text(
+        "\n".join(["sentence1,sentence2,score", *map("{},{},{}".format, FIRST, SECOND, SCORES)])
+    )
+    fit, bench = commands("encoders.md")
+    for args in ([*fit, "--trainer.logger=false"], [*bench, "--rounds=2"]):
+        outcome = command(*args)
+        assert outcome.status == 0, outcome.err
+    assert "Spearman" in outcome.out
+    exec(examples("encoders.md", "python")[0], names := {})
+    expected = SentenceTransformer("runs/half/model").encode(["A first text", "And a second"])
+    assert cosines(names["embeddings"], expected).min() > 0.99
 
 
 def test_a_cross_encoder_learns_the_dense_models_scores(fit, tmp_path):
