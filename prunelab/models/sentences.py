@@ -72,7 +72,11 @@ class Pooler(nn.Module):
 
 def token_states(network: Any, batch: Mapping[str, Any]) -> Tensor:
     is_language_model = isinstance(network, PreTrainedModel) and network.can_generate()
-    return prediction(call(network.base_model if is_language_model else network, batch))
+    output = call(network.base_model if is_language_model else network, batch)
+    unused = getattr(output, "pooler_output", None)
+    if unused is not None and unused.requires_grad:  # DDP wants a gradient for every weight
+        return prediction(output) + 0 * unused.sum()
+    return prediction(output)
 
 
 def has_pooler(network: object) -> bool:

@@ -100,7 +100,7 @@ def test_the_guide_ends_with_a_file_that_serves(command, flags):
         shutil.copy(file.rename(Path("photos", file.name)), "photo.png")
     shutil.rmtree("photos/train")
     for args in commands("vision.md"):
-        outcome = command(*args, *["--trainer.logger=false"] * (args[0] == "fit"))
+        outcome = command(*args, *{"fit": ["--trainer.logger=false"], "bench": ["--no_controls"]}.get(args[0], []))
         assert outcome.status == 0, outcome.err
     exec(examples("vision.md", "python")[0], names := {})
     expected = load("runs/distilled")(names["pixels"]).logits.detach()

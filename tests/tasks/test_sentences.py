@@ -192,7 +192,7 @@ def test_the_guide_ends_with_a_file_that_serves(config, command, embedder, repos
         "\n".join(["sentence1,sentence2,score", *map("{},{},{}".format, FIRST, SECOND, SCORES)])
     )
     fit, bench = commands("encoders.md")
-    for args in ([*fit, "--trainer.logger=false"], [*bench, "--rounds=2"]):
+    for args in ([*fit, "--trainer.logger=false"], [*bench, "--rounds=2", "--no_controls"]):
         outcome = command(*args)
         assert outcome.status == 0, outcome.err
     assert "Spearman" in outcome.out
