@@ -23,6 +23,7 @@ from prunelab.data.contents import contents_of
 from prunelab.data.corpus import Corpus
 from prunelab.evaluation.causal_lm import CausalLM
 from prunelab.evaluation.scoring import check_fit, score
+from prunelab.evaluation.sentences import Imitation
 from prunelab.export.loading import load
 from prunelab.export.to_gguf import gguf_tokens
 from prunelab.export.to_onnx import OnnxNetwork
@@ -77,6 +78,13 @@ class Scoring:
         """Gives the tokenizer that it took."""
         dense = self._dense
         module = open_module(contender.described_by) if open_module and contender.described_by else dense
+        if isinstance(self.task, Imitation):
+            if not self.task.suits(module.network):
+                raise InputError(
+                    f"{contender.name} has other pooling, prompts or sizes than the dense model, so their outputs "
+                    "can't be compared. Score it with `prunelab test`."
+                )
+            module.sentence_task(self.task)
         tokenizer, store = self._same_or(module.tokenizer), module.store_on(self._device)
         if contender.kind == "onnx":
             store = WeightStore(OnnxNetwork(Path(contender.source)), torch.device("cpu"))
@@ -92,7 +100,7 @@ class Scoring:
                 raise InputError(f"{contender.name} has no head for these labels.")
             check_fit(store, task, next(iter(batches)))
             contender.figures |= score(store, task, batches, compared, bar=bar, token_bytes=token_bytes(tokenizer))
-        contender.figures |= {} if open_module else {KL: 0.0}
+        contender.figures |= {} if open_module or isinstance(task, Imitation) else {KL: 0.0}
         return tokenizer
 
     def _same_or(self, tokenizer: Any) -> Any:

@@ -43,6 +43,8 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     with folder.amended():
         if "gguf" in names and (options.gguf_type or "F16") != exports.get("gguf_type"):
             folder.result.metrics.pop("gguf", None)
+        if "onnx_int8" in names:
+            folder.result.metrics.pop("onnx_int8", None)
         formats.write(folder.path, exports, lambda: batches)
     for name in names:
         print(f"{folder.path / PATHS[name]}: {filesize.decimal(exports['bytes'][name])}")

@@ -139,7 +139,7 @@ def _mend_exports(folder: RunFolder) -> None:
     with folder.amended():
         if "safetensors" in damaged:
             result.status, result.stage = "interrupted", "export"
-            for stage in ("final", "validation", "gguf"):
+            for stage in ("final", "validation", "gguf", "onnx_int8"):
                 result.metrics.pop(stage, None)
             result.write(folder.result_file)
         for name in damaged:

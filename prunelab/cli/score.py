@@ -9,6 +9,7 @@ from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.data.contents import contents_of
 from prunelab.evaluation.scoring import check_fit
+from prunelab.evaluation.sentences import Imitation
 from prunelab.models.batches import first_samples
 from prunelab.runs.result import RunResult
 
@@ -36,4 +37,6 @@ def run(command: str, description: str, args: Sequence[str]) -> None:
     if split == "test":
         figures |= evaluation.score_datasets(module, subject.data, trainer)
     figures |= evaluation.score_tasks(module, trainer)
+    if isinstance(module.task, Imitation) and not module.task.is_first:  # it was compared with itself
+        figures = {name: value for name, value in figures.items() if not name.endswith("loss")}
     print_scores(subject.name, split, figures, contents.protocol() if contents else {})

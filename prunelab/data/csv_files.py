@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -13,6 +14,7 @@ from prunelab.data.columns import find_column, has_column
 from prunelab.data.decoding import LONGEST_LINE, file_kind, text_lines
 
 HEADER_SEARCH_LINES = 20
+_COLUMN_NAME = re.compile(r"[^\W\d]\S*( \S+)?")  # a word or two, where a row would have a sentence or a number
 _QUOTED = re.compile(r'"([^"]|"")*"')
 
 
@@ -46,6 +48,32 @@ def csv_rows(path: Path, columns: Sequence[str], key: str, encoding: str | None)
         yield dict(zip(header, chain(row, repeat("")), strict=False))
 
 
+def header_of(path: Path, usual: Sequence[str], encoding: str | None) -> list[str]:
+    """Where a table's columns may have any names: the first line that fills most of them, or that has a usual one."""
+    csv.field_size_limit(LONGEST_LINE)
+    lines = list(islice(text_lines(path, encoding), 2 * HEADER_SEARCH_LINES))
+
+    def split_by(delimiter: str) -> list[list[str]]:
+        rows = [row for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True) if "".join(row).strip()]
+        width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+        return [row for row in rows if len(row) == width]
+
+    tables = [split_by(delimiter) for delimiter in _delimiters(path)]
+    wide = [rows for rows in tables if rows and len(rows[0]) > 1]
+    for row in max(wide or tables, key=len):
+        names = [cell.strip() for cell in row if cell.strip()]
+        if 2 * len(names) > len(row) or any(has_column(name, names) for name in usual):
+            if all(_COLUMN_NAME.fullmatch(name) for name in names):
+                return names
+            if len(row) > 1:  # above a single column, it may be a title
+                break
+    raise InputError(f"{path} has no header. Name its columns in a first line, such as sentence1,sentence2,score.")
+
+
+def _delimiters(path: Path) -> str:
+    return "\t,;|" if file_kind(path) == ".tsv" else ",;\t|"
+
+
 def _swallows_rows(cell: str, width: int) -> bool:
     """Text may have tabs and line breaks, but a cell that a stray quote opened has a tab for each further column."""
     return "\n" in cell and 0 < width - 1 <= cell.count("\t")
@@ -65,7 +93,7 @@ def _has_bare_quotes(lines: Iterable[str]) -> bool:
 
 def _find_header(lines: list[str], columns: Sequence[str], path: Path, key: str) -> tuple[int, str, str]:
     """How many lines stand above the header, the delimiter that shows one of the columns in it, and that column."""
-    delimiters = "\t,;|" if file_kind(path) == ".tsv" else ",;\t|"
+    delimiters = _delimiters(path)
     for number, line in enumerate(lines):
         for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

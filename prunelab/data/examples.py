@@ -142,10 +142,14 @@ class Itemised(Contents):
         self.adapt_to(model)
         self.divide(None)
 
+    def as_used(self, examples: Examples) -> Examples:
+        """What the model gets of a source. Splits are kept apart by that."""
+        return examples
+
     def divide(self, classes: Mapping[str, int] | None) -> None:
         self.splits = {
             split: Selection(examples, np.arange(len(examples.labels)), classes)
-            for split, examples in self.sources.items()
+            for split, examples in zip(self.sources, map(self.as_used, self.sources.values()), strict=True)
         }
         replay = self.splits.get("replay")
         if replay is not None and self.rules.keeps_splits_apart:  # less what its own run may have held out

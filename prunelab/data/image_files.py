@@ -13,10 +13,11 @@ from PIL import Image
 from prunelab.core.errors import InputError
 from prunelab.core.files import input_files
 from prunelab.core.notes import note
+from prunelab.data.classes import label_name
 from prunelab.data.decoding import open_bytes
 from prunelab.data.examples import Examples
 from prunelab.data.hub import SPLIT_WORDS, UNSPLIT
-from prunelab.data.image_metadata import listed_images, metadata_in
+from prunelab.data.image_metadata import listed_images, metadata_in, names_files
 
 _IDX_IMAGES = re.compile(r"images[-._]idx3", re.IGNORECASE)
 _IDX_BYTES = b"\0\0\x08"
@@ -46,17 +47,26 @@ def image_splits(
         note(f"Skipped {', '.join(others)} in {path}, which is divided into splits.")
     found = {}
     for split, folder in (splits or {UNSPLIT: path}).items():
-        table = (metadata_in(folder) or metadata_in(path)) if reads_tables else None
+        table = _table_for(folder) if reads_tables else None
         found[split] = _listed(key, folder, table, label_column, encoding) if table else _unlisted(key, folder)
     return found
 
 
+def _table_for(folder: Path) -> Path | None:
+    """A split's may lie above it."""
+    return metadata_in(folder) or (metadata_in(folder.parent) if folder.name.lower() in SPLIT_WORDS else None)
+
+
 def _listed(key: str, root: Path, table: Path, label_column: str, encoding: str | None) -> Examples:
+    present = _images_in(root)
+    if _is_in_class_folders(root, present) and not names_files(table, encoding):
+        return _class_folders(key, root)
     listed = listed_images(table, label_column, encoding)
     images = {file: label for file, label in sorted(listed.items()) if file.is_relative_to(root)}
+    if not images and table.parent != root:
+        return _unlisted(key, root)
     if not images:
         raise InputError(f"{key} is the folder {root}, but {table} lists no image in it.")
-    present = _images_in(root)
     if set(images.values()) == {None} and _is_in_class_folders(root, present):  # a table of captions, say
         return _class_folders(key, root)
     unlisted = sorted(set(present) - images.keys())
@@ -107,7 +117,7 @@ def _examples(root: Path, files: list[Path], labels: Sequence[Any]) -> Examples:
                 image.verify()
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{file} can't be read as an image ({error}). Fix it, or remove it.") from error
-    labelled = any(label is not None for label in labels)
+    labelled = any(label_name(label) for label in labels)
     return Examples(files, labels, partial(map, Path.read_bytes, files), {0: str(root)}, labelled=labelled)
 
 

@@ -3,7 +3,8 @@
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from prunelab.core.errors import InputError
+from prunelab.core.errors import InputError, some
+from prunelab.core.notes import note
 from prunelab.data.classes import label_name
 from prunelab.data.columns import find_column, has_column
 from prunelab.data.readers import located_rows
@@ -18,6 +19,14 @@ def metadata_in(folder: Path) -> Path | None:
     if len(tables) > 1:
         raise InputError(f"{folder} has both {tables[0].name} and {tables[1].name}. Remove one.")
     return tables[0] if tables else None
+
+
+def names_files(table: Path, encoding: str | None) -> bool:
+    try:
+        _, row = next(located_rows(table, [_FILE_COLUMN], "", encoding), ("", {}))
+    except InputError:
+        return False
+    return has_column(_FILE_COLUMN, list(row))
 
 
 def listed_images(table: Path, label_column: str, encoding: str | None) -> dict[Path, Any]:
@@ -38,6 +47,9 @@ def listed_images(table: Path, label_column: str, encoding: str | None) -> dict[
             label = row[find_column(label_column, list(row), where, "label_column")]
             if isinstance(label, list | dict):
                 raise InputError(f"{where} has several labels, but each image must have one class.")
+        elif not labels and len(row) > 1:
+            others = [column for column in row if not has_column(_FILE_COLUMN, [column])]
+            note(f"{table} has no column `label`. If one of {some(others)} has the classes, set data.label_column")
         if label_name(labels.setdefault(file, label)) != label_name(label):
             raise InputError(f"{where} gives {name} another label than an earlier row does. Remove one of them.")
     is_labelled = any(label_name(label) for label in labels.values())

@@ -23,6 +23,7 @@ from prunelab.data.labelled import Labelled
 from prunelab.data.pictures import Survey, as_seen, opened, stored_bytes, survey
 from prunelab.data.protocol import RunProtocol
 from prunelab.data.sources import local_path
+from prunelab.data.splits import HELD_OUT
 
 Augmentation = Literal["crop", "flip"]
 
@@ -78,7 +79,11 @@ class _Images(Labelled):
     def open(self, key: str, name: Name) -> Mapping[str, Examples]:
         path = local_path(key, name)
         if path is not None:
-            return image_splits(key, path, self.label_column, self.encoding, self.rules.reads_whole_rows)
+            found = image_splits(key, path, self.label_column, self.encoding, self.rules.reads_whole_rows)
+            for split in [split for split in HELD_OUT if split in found and not found[split].labelled]:
+                note(f"The {split} split of {name} has no labels, so it isn't used")
+                del found[split]
+            return found
         import datasets
 
         splits = {}

@@ -86,12 +86,8 @@ class Labelled(Itemised):
 
         self._classes = classes
         self.divide(classes)
-        for split in [split for split in held_out_among(self.splits) if not self.splits[split].examples.labelled]:
-            if self.names[split] is not None and needs_labels(model):
-                self.refuse_unlabelled([split], f"Scoring needs them. {HOW_TO_LABEL}")
-            if self.names[split] is None:
-                note(f"The {split} split of {self.names['train']} has no labels, so it isn't used")
-                del self.splits[split]
+        if needs_labels(model):
+            self.refuse_unlabelled(held_out_among(self.splits), f"Scoring needs them. {HOW_TO_LABEL}")
 
     def protocol(self) -> RunProtocol:
         return super().protocol() | {"classes": self._classes if self._numbered else {}}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from prunelab.core.errors import InputError
+from prunelab.core.notes import note
 from prunelab.data.columns import find_column, has_column
 from prunelab.models.sentences import Role
 
@@ -38,21 +39,30 @@ class Layout:
     ) -> "Layout":
         """From its first rows."""
         present, score = list(rows[0]), None
+        is_named = any(has_column(column, present) for column in text_columns or ())
+        text_columns = text_columns if is_named else None  # they may be another table's
         if score_column and has_column(score_column, present):
             score = find_column(score_column, present, where, "score_column")
         else:
-            named = _first_of(_SCORES, present)
+            is_entailment = has_column("premise", present)  # its label is a class, and no degree of similarity
+            named = _first_of([name for name in _SCORES if not (is_entailment and name == "label")], present)
             score = named if not score_column and named and _holds_numbers(rows, named) else None
         if text_columns:
             texts = [find_column(column, present, where, "text_columns") for column in text_columns]
         else:
             texts = [column for column in present if column != score and _holds_text(rows, column)]
+            lists = [column for column in present if _holds_lists(rows, column)]
+            texts += [column for column in lists if _is_negative(column)]
+            for column in (column for column in lists if not _is_negative(column)):
+                note(f"The column {column} of {where} holds lists, so it isn't used")
         if not texts:
             raise InputError(f"{where} has no column of text among {', '.join(present):.200}. Set data.text_columns.")
         query, document = _first_of(_QUERIES, texts), _first_of(_DOCUMENTS, texts)
+        rest = [column for column in texts if column != query and not _is_negative(column)]
+        document = document or (rest[0] if len(rest) == 1 else None)
         if query and document:
             others = [column for column in texts if column not in (query, document)]
-            negatives = [column for column in others if column.strip().casefold().startswith("negative")]
+            negatives = [column for column in others if _is_negative(column)]
             rest = [column for column in others if column not in negatives]
             roles: list[Any] = ["query", *["document"] * (1 + len(negatives)), *["text"] * len(rest)]
             return cls([query, document, *negatives, *rest], roles, score)
@@ -68,9 +78,14 @@ class Layout:
 
     def parse(self, row: Mapping[str, Any], where: str) -> Row | None:
         """None for a row with no text."""
-        cells = [row.get(column) for column in self.texts]
-        for column, cell in zip(self.texts, cells, strict=True):
-            if not isinstance(cell, str | None):
+        cells, roles = list[Any](), list[Role]()
+        for column, role in zip(self.texts, self.roles, strict=True):
+            own = row.get(column)
+            listed = own if isinstance(own, list) and _is_negative(column) else [own]
+            cells += listed
+            roles += [role] * len(listed)
+            cell = next((each for each in listed if not isinstance(each, str | None)), None)
+            if cell is not None:
                 raise InputError(f"{where} has {cell!r:.40} for {column}, which isn't text. Fix it, or remove it.")
         texts = [(cell or "").replace("\r\n", "\n").encode(errors="replace").decode().strip() for cell in cells]
         if not any(texts):
@@ -81,7 +96,7 @@ class Layout:
         if self.score and score is None:
             raise InputError(f"{where} has {row.get(self.score)!r:.40} for {self.score}, which isn't a number. Fix it.")
         there = [place for place, text in enumerate(texts) if text]
-        return Row(tuple(texts[place] for place in there), tuple(self.roles[place] for place in there), score)
+        return Row(tuple(texts[place] for place in there), tuple(roles[place] for place in there), score)
 
 
 def _first_of(names: Sequence[str], present: Sequence[str]) -> str | None:
@@ -94,6 +109,14 @@ def _number(cell: Any) -> float | None:
     except (TypeError, ValueError):
         return None
     return number if math.isfinite(number) else None
+
+
+def _is_negative(column: str) -> bool:
+    return "negative" in column.casefold()
+
+
+def _holds_lists(rows: Sequence[Mapping[str, Any]], column: str) -> bool:
+    return any(isinstance(cell := row.get(column), list) and cell and isinstance(cell[0], str) for row in rows)
 
 
 def _holds_numbers(rows: Sequence[Mapping[str, Any]], column: str) -> bool:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import note
+from prunelab.data.columns import has_column
 from prunelab.data.contents import SplitData, spread_sample
+from prunelab.data.csv_files import header_of
 from prunelab.data.decoding import file_kind, text_lines
 from prunelab.data.examples import Examples, Itemised, Selection, hashed
 from prunelab.data.hub import Name
@@ -65,6 +67,7 @@ class _Sentences(Itemised):
     def __init__(self, data: SentenceData) -> None:
         super().__init__(data)
         self._columns, self._score_column = data.text_columns, data.score_column
+        self._columns_seen: set[str] = set()
         self._numbers: dict[Row | str, int] = {}
         self.tokenizer: Any = None
 
@@ -79,19 +82,21 @@ class _Sentences(Itemised):
         }
 
     def _rows_of(self, path: Path) -> Located:
-        if file_kind(path) not in TEXT_KINDS:
-            yield from located_rows(path, self._columns or USUAL_COLUMNS, "text_columns", self.encoding)
-            return
         with reading(path):
-            yield from numbered(({"text": line} for line in text_lines(path, self.encoding)), str(path))
+            if file_kind(path) in TEXT_KINDS:
+                yield from numbered(({"text": line} for line in text_lines(path, self.encoding)), str(path))
+                return
+            usual, is_csv = [*(self._columns or ()), *USUAL_COLUMNS], file_kind(path) in (".csv", ".tsv")
+            columns = header_of(path, usual, self.encoding)[:1] if is_csv else usual
+        yield from located_rows(path, columns, "text_columns", self.encoding)
 
     def _parsed(self, rows: Located, where: str) -> Iterator[Row]:
         rows = ((place, row) for place, row in rows if any(str(cell or "").strip() for cell in row.values()))
         first = list(islice(rows, _ROWS_JUDGED))
         if not first:
             return
-        is_plain = list(first[0][1]) == ["text"]
-        layout = Layout.of([row for _, row in first], where, None if is_plain else self._columns, self._score_column)
+        self._columns_seen.update(first[0][1])
+        layout = Layout.of([row for _, row in first], where, self._columns, self._score_column)
         for place, row in chain(first, rows):
             check_example(row, place)
             parsed = layout.parse(row, place)
@@ -110,9 +115,8 @@ class _Sentences(Itemised):
         if tokenizer.pad_token is None:
             raise InputError("The tokenizer has no padding token, so texts can't be batched. Set one, and save it.")
         self.tokenizer, self._is_as_dense = tokenizer, tokenizer.get_vocab() == self._task.dense_tokenizer.get_vocab()
-        rows = [row for examples in self.sources.values() for row in examples.inputs]
-        self._check_rows(rows)
-        self._numbers = {each: number for number, each in enumerate(dict.fromkeys(chain(rows, _texts_of(rows))))}
+        self._check_rows(is_private=model.recipe.privacy is not None)  # type: ignore[union-attr]
+        rows = [row for examples in self.sources.values() for row in self.as_used(examples).inputs]
         lengths: list[int] = []
         for start in range(0, len(rows), _TOKENISED_AT_ONCE):
             lengths += map(
@@ -120,7 +124,16 @@ class _Sentences(Itemised):
             )
         self.count_truncated(lengths, "pairs" if self._task.takes_pairs else "texts")
 
-    def _check_rows(self, rows: list[Row]) -> None:
+    def _check_rows(self, is_private: bool) -> None:
+        rows = [row for examples in self.sources.values() for row in examples.inputs]
+        for column in (column for column in self._columns or () if not has_column(column, list(self._columns_seen))):
+            raise InputError(f"data.text_columns has {column}, but no table has such a column.")
+        trained = (row for split in ("train", "replay") if split in self.sources for row in self.sources[split].inputs)
+        if is_private and any(len(row.texts) > 1 + self._task.takes_pairs for row in trained):
+            raise InputError(
+                "model.privacy protects one example, but each row of data.train makes several. Name "
+                f"{'two columns' if self._task.takes_pairs else 'one column'} in data.text_columns."
+            )
         if self._score_column and all(row.score is None for row in rows):
             raise InputError(f"data.score_column is {self._score_column}, but no table has it beside two texts.")
         for split, examples in self.sources.items():
@@ -129,8 +142,13 @@ class _Sentences(Itemised):
                     f"The model is a cross-encoder, which needs two texts in every row of {key_of(split)}."
                 )
 
+    def as_used(self, examples: Examples) -> Examples:
+        return _examples(chain.from_iterable(map(_pairs_in, examples.inputs))) if self._task.takes_pairs else examples
+
     def prepare_for(self, model: nn.Module, show_progress: bool) -> None:
         super().prepare_for(model, show_progress)
+        held_out = [row for split in held_out_among(self.splits) for row in self._rows(split)]
+        self._numbers = {each: index for index, each in enumerate(dict.fromkeys(chain(held_out, _texts_of(held_out))))}
         if self._task.takes_pairs:
             return
         apart = pairs_apart(self.splits)
@@ -198,12 +216,13 @@ class _Sentences(Itemised):
         return self.collate(samples) | {PLACES: self._places(samples)}
 
     def _places(self, rows: Sequence[Row]) -> Tensor:
+        """In integers, with each score's bits as one, since Lightning may round a batch's floats to 16 bits."""
         places = []
         for row in rows:
             for column, text in enumerate(row.texts[:1] if self._task.takes_pairs else row.texts):
-                score = math.nan if row.score is None else row.score
+                score = int(np.float32(math.nan if row.score is None else row.score).view(np.int32))
                 places.append([self._numbers[row], column, self._numbers[text], ROLES.index(row.roles[column]), score])
-        return torch.tensor(places, dtype=torch.float32)
+        return torch.tensor(places, dtype=torch.int32)
 
     def tokens_of(self, split: str, labels_too: bool) -> Iterator[np.ndarray]:
         """With every prompt, as the model will be served with them all."""
@@ -215,13 +234,31 @@ class _Sentences(Itemised):
         return super().protocol() | {"window": self.limit, "tokenizer": self.tokenizer.name_or_path}
 
 
+def read_places(places: Tensor) -> Tensor:
+    """As floats."""
+    return torch.cat([places[:, :SCORE].float(), places[:, SCORE:].clone().view(torch.float32)], 1)
+
+
+def _pairs_in(row: Row) -> Iterator[Row]:
+    """Its own, and that of its query with each negative."""
+    yield Row(row.texts[:2], row.roles[:2], row.score)
+    for text, role in zip(row.texts[2:], row.roles[2:], strict=True):
+        if role == "document":
+            yield Row((row.texts[0], text), row.roles[:2])
+
+
 def _examples(parsed: Iterable[Row]) -> Examples:
     rows = list(parsed)
-    return Examples(rows, [row.score for row in rows], partial(map, _fingerprint, rows), {0: "the data"})
+    return Examples(
+        rows,
+        [(row.score, row.texts[0] == min(row.texts)) for row in rows],
+        partial(map, _fingerprint, rows),
+        {0: "the data"},
+    )
 
 
 def _fingerprint(row: Row) -> bytes:
-    return "\0".join(row.texts).encode()
+    return "\0".join(sorted(row.texts)).encode()
 
 
 def _texts_of(rows: Iterable[Row]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torchmetrics import Metric
 
 from prunelab.core.errors import InputError
+from prunelab.data.sentences import read_places
 from prunelab.evaluation.similarity import Agreement, RankAgreement, Retrieval, Spearman
 from prunelab.evaluation.task import Task
 from prunelab.models.batches import DENSE_INPUTS, PLACES, OwnBatch, call, prediction, sample_count
@@ -27,7 +28,7 @@ class Imitation(Task):
     settings: TextSettings
 
     def __init__(self, dense: nn.Module, dense_tokenizer: Any, is_first: bool) -> None:
-        self._dense, self.dense_tokenizer, self._is_first = (
+        self._dense, self.dense_tokenizer, self.is_first = (
             dense.requires_grad_(False).eval(),
             dense_tokenizer,
             is_first,
@@ -44,7 +45,14 @@ class Imitation(Task):
             return outputs, self.outputs(self._dense.to(outputs.device), batch.get(DENSE_INPUTS, batch)).float()
 
     def sequences(self, network: nn.Module, batch: Any) -> tuple[Any, Any]:
-        return self.outputs(network, batch), batch[PLACES]
+        return self.outputs(network, batch), read_places(batch[PLACES])
+
+    def dense_error(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:
+        return self.loss(outputs, dense_outputs)
+
+    @abstractmethod
+    def suits(self, network: Any) -> bool:
+        """Whether another model reads its texts and makes its outputs in the same way."""
 
     def rows_in(self, network: nn.Module, batch: Any) -> int:
         return sample_count(batch)
@@ -67,10 +75,13 @@ class Embedding(Imitation):
         return relative_error(outputs, labels)
 
     def metrics(self) -> dict[str, Metric]:
-        return {"agreement": Agreement()} if self._is_first else {}
+        return {"agreement": Agreement()} if self.is_first else {}
 
     def sequence_metrics(self, network: nn.Module) -> dict[str, Metric]:
         return {"spearman": Spearman(), "ndcg_at_10": Retrieval(self._pooler.similarity)}
+
+    def suits(self, network: Any) -> bool:
+        return has_pooler(network) and self._pooler.is_like(Pooler(network)) and not self.fault_in_plan(network)
 
     def for_calibration(self, batch: Any) -> Any:
         return OwnBatch(batch, self.outputs, sample_count(batch))
@@ -92,11 +103,14 @@ class PairScoring(Imitation):
     def outputs(self, network: nn.Module, batch: Any) -> Tensor:
         return prediction(call(network, batch))
 
+    def suits(self, network: Any) -> bool:
+        return is_cross_encoder(network) and text_settings(network) == self.settings
+
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return functional.mse_loss(outputs.float(), labels.float())
 
     def metrics(self) -> dict[str, Metric]:
-        return {"agreement": RankAgreement()} if self._is_first else {}
+        return {"agreement": RankAgreement()} if self.is_first else {}
 
     def sequence_metrics(self, network: nn.Module) -> dict[str, Metric]:
         return {"spearman": Spearman()}

@@ -72,5 +72,8 @@ class Regression(Task):
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return functional.mse_loss(outputs.float(), labels.float())
 
+    def dense_error(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:
+        return functional.mse_loss(outputs.float(), dense_outputs.float())
+
     def rows_in(self, network: nn.Module, batch: Any) -> int:
         return count_rows(_labels(batch)) if type(self) is Regression else super().rows_in(network, batch)

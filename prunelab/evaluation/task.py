@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from prunelab.core.errors import InputError
 from prunelab.data.windows import IGNORED
 from prunelab.models.batches import sample_count
 from prunelab.models.modes import evaluating, without_cache
@@ -34,6 +35,13 @@ class Task(ABC):
     def sequences(self, network: nn.Module, batch: Any) -> tuple[list[Any], list[Any]]:
         """What the network makes of each example, and what it should."""
         return [], []
+
+    def dense_error(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:
+        """What distillation lowers, where the labels aren't classes."""
+        raise InputError(
+            f"model.distillation.weight compares class scores, which {type(self).__name__} doesn't have. "
+            "Make it 0, or give the task a `dense_error`."
+        )
 
     def for_calibration(self, batch: Any) -> Any:
         """The batch as the stages are to run it, where the network's own output isn't the prediction."""
@@ -72,6 +80,9 @@ class Counting(Task):
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return self.task.loss(outputs, labels) if self.rows else 0 * outputs.float().sum()
+
+    def dense_error(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:
+        return self.task.dense_error(outputs, dense_outputs)
 
 
 def summed_loss(task: Task, network: nn.Module, batch: Any) -> Tensor:

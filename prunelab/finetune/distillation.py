@@ -52,8 +52,8 @@ class Distillation:
             labels = labels.where(labels != UNLABELLED, dense_outputs.argmax(-1))
         parts = {"task_loss": task.loss(outputs, labels)}
         loss = (1 - self.weight) * parts["task_loss"]
-        if self.weight and labels.is_floating_point():  # such outputs aren't class scores, so they are matched directly
-            parts["dense_error"] = task.loss(outputs, dense_outputs)
+        if self.weight and labels.is_floating_point():
+            parts["dense_error"] = task.dense_error(outputs, dense_outputs)
             loss = loss + self.weight * parts["dense_error"]
         elif self.weight and len(labels):
             parts["kl_divergence"] = kl_divergence(outputs, dense_outputs, self.temperature)

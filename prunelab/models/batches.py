@@ -113,12 +113,19 @@ def joined(batches: list[Any]) -> tuple[Any, list[Any]]:
     alike = max(by_shape.values(), key=lambda group: sum(map(sample_count, group)))
 
     def join(first: Any, *others: Any) -> Any:
+        if _is_plain_list(first):
+            return [item for each in (first, *others) for item in each]
         return torch.cat([first, *others]) if isinstance(first, Tensor) and first.ndim else first
 
     if isinstance(alike[0], OwnBatch):
         content = tree_map(join, *(batch.content for batch in alike))
         return OwnBatch(content, alike[0].run, sum(map(sample_count, alike))), alike
-    return tree_map(join, *map(plain, alike)), alike
+    return tree_map(join, *map(plain, alike), is_leaf=_is_plain_list), alike
+
+
+def _is_plain_list(value: Any) -> bool:
+    """Such as the samples' file names."""
+    return isinstance(value, list | tuple) and not tensors_in(value)
 
 
 def first_samples(batches: Iterable[Any], count: int | None) -> Iterator[Any]:

@@ -64,6 +64,13 @@ class Pooler(nn.Module):
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return self.steps({"token_embeddings": states.float(), "attention_mask": mask})["sentence_embedding"]
 
+    def is_like(self, other: "Pooler") -> bool:
+        def described(pooler: Any) -> list[Any]:
+            weights = [each.tolist() for each in pooler.state_dict().values()]
+            return [pooler.similarity, pooler.text_settings, repr(pooler.steps), weights]
+
+        return described(self) == described(other)
+
     def embed(self, network: Any, batch: Mapping[str, Any]) -> Tensor:
         states = token_states(network, batch)
         mask = batch.get(POOLED_TOKENS, batch["attention_mask"])

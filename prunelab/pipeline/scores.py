@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -81,14 +81,18 @@ class Scores:
                 self.record("gguf", module=rounded)
 
     def score_onnx(self, file: Path) -> None:
-        """The int8 file itself, in onnxruntime and in this process alone."""
-        if self.evaluation.enabled:
-            with self._folder.phase("evaluate"), isolate_rng():
-                figures = onnx_figures(
-                    file, self._module, self.evaluation.batches(self._module.trainer, self._module, self._data, "test")
-                )
-            self._result.metrics["onnx_int8"] = figures
-            self.log("onnx_int8", figures)
+        """The int8 file itself, in onnxruntime. With several processes, the metrics would wait for the others."""
+        module, trainer = self._module, self._module.trainer
+        if not self.evaluation.enabled or trainer.world_size > 1:
+            return
+        with self._folder.phase("evaluate"), isolate_rng():
+            batches = iter(self.evaluation.batches(trainer, module, self._data, "test"))
+            first = next(batches, None)
+            if first is not None:
+                store = WeightStore(OnnxNetwork(file), torch.device("cpu"))
+                figures = score(store, module.task_for(first), chain([first], batches))
+                self._result.metrics["onnx_int8"] = figures
+                self.log("onnx_int8", figures)
 
     def record(self, name: str, known: Figures | None = None, **how: Any) -> Figures:
         """Put figures in the result's metrics under a name, and log them. `how` is for `measure`."""
@@ -175,12 +179,6 @@ class Scores:
             with self._folder.phase("evaluate"), isolate_rng():
                 given = [data.prefix + prompt for prompt in prompts] if pairs else prompts
                 result.continuations[name] = continuations(store, module.tokenizer, given, chats)
-
-
-def onnx_figures(file: Path, module: PrunableModule, batches: Iterable[Any]) -> Figures:
-    first = next(remaining := iter(batches))
-    store = WeightStore(OnnxNetwork(file), torch.device("cpu"))
-    return score(store, module.task_for(first), chain([first], remaining))
 
 
 def note_if_worse(before: Figures, after: Figures) -> None:

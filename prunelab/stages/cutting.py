@@ -21,6 +21,7 @@ from prunelab.pruning.methods.unit_method import UnitMethod
 from prunelab.pruning.patterns.shapes import Unstructured
 from prunelab.pruning.settings import Settings
 from prunelab.pruning.shrinking.base import Shrinker, ShrinkingContext
+from prunelab.pruning.shrinking.channels import Channels
 from prunelab.stages.base import Plan, Stage
 from prunelab.stages.context import Context
 from prunelab.stages.memory import Memory, Shapes, calibration_memory
@@ -73,8 +74,16 @@ class Cutting(Stage):
         if self.own_method and self.own_method.uses_loss:
             context.refuse_random_head(type(self.own_method).__name__)
         shrinker = self.shrinker(model, context)
+        if isinstance(shrinker, Channels):
+            self._check_channels(context)
         context.scopes.find(context.usual)
         self._checked = None if context.plan.earlier else shrinker  # building one runs the model
+
+    def _check_channels(self, context: Context) -> None:
+        if self.ranking == "error":
+            context.refuse_random_head("The ranking of channels")
+        if any(getattr(getattr(stage, "teaching", None), "hidden_weight", 0) for stage in context.plan.later):
+            raise InputError("model.distillation.hidden_weight compares features that channels remove. Make it 0.")
 
     def run(self, model: nn.Module, context: Context) -> dict[str, Any] | None:
         shrinker = self._for_now(model, context)

@@ -51,6 +51,7 @@ def sections_as_text(sections: Sections, steered: Settings | None) -> dict[str, 
     options, goal = sections.pruning, sections.shrink
     settings = steered or Settings.of(options, sections.can_calibrate)
     refitted = isinstance(settings.pattern, Units) and settings.pattern not in (Units.CHANNELS, Units.EXPERTS)
+    refitted |= settings.pattern is Units.CHANNELS and bool(options.refit or settings.method.ranks_units != "weights")
     keys = ("calibration_samples", "calibration_precision", "dense_targets", "weigh_outputs", "quantize")
     return {
         "method": type(settings.method).__name__,

@@ -196,8 +196,9 @@ class PrunableModule(LightningModule):
         self.head_is_random = True
         note(f"The model got a new head for {len(labels)} classes ({some(labels)}), random until it is trained")
 
-    def sentence_task(self) -> Imitation:
-        """SentenceData calls this, before any stage has changed the network."""
+    def sentence_task(self, shared: Imitation | None = None) -> Imitation:
+        """SentenceData calls this, before any stage has changed the network. `shared` is another model's."""
+        self._own_task = shared or self._own_task
         if self._own_task is None:
             with trusting(self._trusts_code):
                 self._own_task = sentence_task(self.network, self.tokenizer)

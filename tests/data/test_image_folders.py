@@ -97,6 +97,24 @@ def test_one_table_serves_the_splits_below_it(tmp_path):
     assert [next(iter(loader))["labels"].tolist() for loader in loaders] == [[1], [2], [3]]
 
 
+@pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
+def test_unlabelled_test_images_beside_labelled_ones_are_passed_over(tmp_path):
+    names = [f"train/{number}.png" for number in range(40)]
+    save_images(tmp_path, [*names, "test/a.png"])
+    rows = [f"{name},{number % 2}" for number, name in enumerate(names)]
+    (tmp_path / "metadata.csv").write_text("\n".join(["file_name,label", *rows, "test/a.png,"]))
+    for folder in (tmp_path, tmp_path / "train"):
+        protocol = contents_of(prepared(train=str(folder))).protocol()
+        assert protocol["examples"] == {"train": 36, "test": 2, "validation": 2}
+
+
+@pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
+def test_a_table_about_something_else_leaves_the_class_folders_their_labels(tmp_path):
+    save_images(tmp_path, ["3/a.png", "6/b.png"])
+    (tmp_path / "metadata.csv").write_text("name,photographer\na,b\n")
+    assert labels_of(tmp_path) == [3, 6]
+
+
 @pytest.fixture
 def unlabelled(config):
     save_images(Path("plain"), [f"{number}.png" for number in range(24)])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from prunelab import CausalLM, Distillation, InputError, PrunableModule, PruningCallback, prune
+from prunelab import CausalLM, Distillation, InputError, PrunableModule, PruningCallback, Regression, Task, prune
 from tests.support import mlp, quiet_trainer, tiny_lm, token_batches
 
 
@@ -40,3 +40,18 @@ def test_the_teacher_is_the_network_before_pruning_and_stays_out_of_checkpoints(
 def test_hidden_states_need_blocks():
     with pytest.raises(InputError, match="stack of blocks"):
         PrunableModule(mlp(), distillation=Distillation(hidden_weight=1))
+
+
+def test_a_regression_matches_the_dense_outputs_and_other_float_labels_are_refused():
+    class MultiLabel(Task):
+        def predict(self, network, batch):
+            return network(batch[0]), batch[1]
+
+        def loss(self, outputs, labels):
+            return torch.nn.functional.binary_cross_entropy_with_logits(outputs, labels)
+
+    student, dense, batch = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2), (torch.rand(4, 3), torch.rand(4, 2))
+    expected = (student(batch[0]) - dense(batch[0])).square().mean()
+    torch.testing.assert_close(Distillation(weight=1).losses(Regression(), student, dense, batch)["loss"], expected)
+    with pytest.raises(InputError, match="compares class scores"):
+        Distillation().losses(MultiLabel(), student, dense, batch)

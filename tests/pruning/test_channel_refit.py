@@ -125,3 +125,45 @@ def test_a_resnet_that_the_search_has_narrowed_reloads_in_transformers(tmp_path)
     prune(network, shrink=Shrinking(macs=0.6), calibration=[IMAGES])
     network.save_pretrained(tmp_path)
     torch.testing.assert_close(type(network).from_pretrained(tmp_path)(OTHERS).logits, network(OTHERS).logits)
+
+
+class PadsItself(nn.Conv2d):
+    def forward(self, inputs):
+        return super().forward(functional.pad(inputs, (0, 2, 0, 2)))
+
+
+@pytest.mark.parametrize("side", [8, 32])
+@torch.no_grad()
+def test_a_layer_that_pads_as_it_runs_keeps_its_weights(side):
+    torch.manual_seed(0)
+    dense = nn.Sequential(PadsItself(3, 8, 3), nn.ReLU(), PadsItself(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 2, 1)).eval()
+    images = torch.randn(32, 3, side, side)
+    refitted, sliced = halved(dense, images=images, refit=True), halved(dense, images=images)
+    assert same_weights(snapshot(refitted[:4]), snapshot(sliced[:4]))
+    assert error(refitted, dense, images) < error(sliced, dense, images)
+
+
+class Awkward(nn.Module):
+    """One layer's channels are an output too, and another's are never above zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.shown, self.body = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 4, 1), nn.Conv2d(16, 16, 3)
+        self.squeeze, self.excite, self.head = nn.Conv2d(16, 4, 1), nn.Conv2d(4, 16, 1), nn.Linear(16, 3)
+        nn.init.constant_(self.squeeze.bias, -100)
+
+    def forward(self, images):
+        features = self.stem(images).relu()
+        shown, features = self.shown(features), self.body(features)
+        features = features * self.excite(self.squeeze(features).relu()).sigmoid()
+        return self.head(features.mean((2, 3))), shown
+
+
+def test_the_search_gets_past_fixed_and_dead_channels_and_lists_of_names():
+    torch.manual_seed(0)
+    network = Awkward().eval()
+    before = sum(weight.numel() for weight in network.parameters())
+    batches = [(images, ["name"] * len(images)) for images in IMAGES[:19].split(8)]
+    prune(network, shrink=Shrinking(0.6), calibration=batches)
+    assert sum(weight.numel() for weight in network.parameters()) <= 0.6 * before
+    assert network.shown.out_channels == 4

@@ -20,9 +20,9 @@ from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from prunelab import InputError, PrunableModule, SentenceData
+from prunelab import InputError, Privacy, PrunableModule, SentenceData
 from prunelab.data.contents import contents_of
-from tests.support import WORDS, sentences, tiny_classifier
+from tests.support import WORDS, quiet_trainer, sentences, tiny_classifier
 from tests.test_docs import commands, examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
@@ -143,6 +143,7 @@ def test_agreement_counts_what_a_smaller_vocabulary_costs_and_stays_with_the_fir
         ["--pruning.pattern=unstructured", "--pruning.sparsity=null", "--shrink.macs=0.6", "--config={best}"],
         ["--pruning.pattern=2:4", "--config={best}", "--pruning.learn.tokens=500"],
         ["--pruning.method=SLEB", "--pruning.sparsity=0.25", "--model.offload=cpu"],
+        ["--trainer.max_steps=2", "--budget.memory=20GB", "--budget.background=false"],
         ["--trainer.max_steps=3", "--model.finetune=LoRA", "--model.distillation.hidden_weight=1"],
         [
             "--pruning.pattern=unstructured",
@@ -239,6 +240,59 @@ def rows_of(config, embedder):
         return [tuple(row) for row in contents_of(data).dataset(split)]
 
     return of
+
+
+def test_a_cross_encoder_trains_on_negatives_and_on_no_test_pair(config):
+    tiny_classifier(vocab_size=336, num_labels=1).save_pretrained("cross")
+    word_pieces().save_pretrained("cross")
+    queries, answers, wrong = [*FIRST[:2], *TRAIN[:8]], [*SECOND[:2], *TRAIN[8:16]], TRAIN[16:26]
+    write_rows("train.jsonl", context=answers, question=queries, negatives=[[each] for each in wrong])
+    write_rows("other.jsonl", query=TRAIN[30:32], document=TRAIN[32:34])
+    data = SentenceData(train="train.jsonl", validation="other.jsonl", test="search.jsonl")
+    contents_of(data).prepare_for(PrunableModule("cross"), False)
+    expected = {*zip(queries[2:], answers[2:], strict=True), *zip(queries, wrong, strict=True)}
+    assert {row.texts for row in contents_of(data).dataset("train")} == expected
+
+
+def test_half_precision_leaves_the_rows_numbers_alone(config, embedder):
+    write_rows("many.jsonl", query=TRAIN[:150], document=TRAIN[:150])
+
+    def ndcg(precision):
+        trainer, data = quiet_trainer(precision=precision), SentenceData(test="many.jsonl")
+        return trainer.test(PrunableModule(str(embedder)), data, verbose=False)[0]["test/ndcg_at_10"]
+
+    assert ndcg("bf16-true") == pytest.approx(ndcg("32-true"), abs=0.05)
+
+
+def test_bench_refuses_a_model_that_pools_otherwise(config, command, embedder, tmp_path):
+    other = save_embedder(tmp_path, mode="cls", prompts=PROMPTS)
+    outcome = command("bench", embedder, other, "--data=SentenceData", "--data.test=pairs.jsonl", "--no_controls")
+    assert "other pooling" in outcome.err
+
+
+def test_the_estimate_counts_the_dense_copy(config, command):
+    assert "Dense copy" in command("estimate", f"--config={config}", "--trainer.max_steps=2").out
+
+
+def test_private_training_takes_one_text_a_row(config, embedder):
+    module = PrunableModule(str(embedder), privacy=Privacy(epsilon=8))
+    with pytest.raises(InputError, match="protects one example"):
+        contents_of(SentenceData(train="pairs.jsonl")).prepare_for(module, False)
+
+
+def test_a_table_may_have_any_names_but_must_have_some(rows_of):
+    lines = [f"{first},{second}" for first, second in zip(FIRST, SECOND, strict=True)]
+    Path("own.csv").write_text("\n".join(["Exported on a Monday,", "Title,Body", *lines, f"question,{TRAIN[0]}"]))
+    expected = [*zip(FIRST, SECOND, strict=True), ("question", TRAIN[0])]
+    assert [texts for texts, _, _ in rows_of("test", test="own.csv")] == expected
+    Path("bare.csv").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="no header"):
+        rows_of("test", test="bare.csv")
+
+
+def test_the_classes_of_entailment_are_no_scores(rows_of):
+    write_rows("nli.jsonl", premise=FIRST, hypothesis=SECOND, label=[0, 1, 2] * 10)
+    assert {score for _, _, score in rows_of("test", test="nli.jsonl")} == {None}
 
 
 def test_no_held_out_sentence_is_trained_on_whatever_it_is_paired_with(rows_of):

@@ -70,7 +70,10 @@ def rank_by_error(
             readers = [
                 _Reader(layer, columns, statistics[module], energy.get(module))
                 for module, (layer, columns) in coupling.readers().items()
+                if statistics[module].gram.any()
             ]
+            if not readers:  # nothing that the calibration data shows depends on them
+                return {"scores": torch.zeros(coupling.width), "harms": torch.zeros(coupling.width + 1)}
             scores, harms = _remove_in_turn(readers, coupling.width)
             going = coupling.width // 2
             if records and going and harms[going] > 0:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.core.notes import note
 from prunelab.core.precision import cholesky_solve, columns_of, wide_product
 from prunelab.models.batches import call, first_tensor, joined, moved, sample_count
 from prunelab.models.targets import Target
@@ -19,6 +20,7 @@ from prunelab.pruning.shrinking.base import ShrinkingContext
 from prunelab.pruning.shrinking.least_squares import DAMPING
 from prunelab.pruning.shrinking.row_samples import in_small_batches, some_rows
 
+_ROWS_CHECKED, _TOLERANCE = 256, 0.05  # which bf16 stays within
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -43,6 +45,7 @@ class ChannelRefit:
         shared = context.shared(list(self._layers.values()))
         self._compute = shared.compute_for(list(self._layers.values()))
         self._whole, self._batches = joined(in_small_batches(shared.batches))
+        self._skipped: set[str] = set()
         self._wanted: dict[str, list[Tensor]] = defaultdict(list)  # for each batch, a layer's rows or a norm's sums
 
     def run(self) -> None:
@@ -51,7 +54,7 @@ class ChannelRefit:
         # What runs twice in a pass can't be fitted to one of its uses.
         once = [name for name, recorded in self._wanted.items() if len(recorded) == len(self._batches)]
         with self._store.whole(changes=True), ExitStack() as hooks:
-            for name in once:
+            for name in (name for name in once if name not in self._skipped):
                 module = self._store.network.get_submodule(name)
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._fit, name), with_kwargs=True))
             with self._compute.forward():
@@ -59,7 +62,11 @@ class ChannelRefit:
 
     def _record_dense(self) -> None:
         def see_layer(name: str, module: nn.Module, args: Any, output: Tensor) -> None:
-            rows = Target(f"{name}.weight", module).output_rows(output)
+            twin = Target(f"{name}.weight", module)
+            rows = twin.output_rows(output)
+            if not self._wanted[name] and not (args and _is_plain_product(twin, args[0], rows)):
+                note("Layers that pad their inputs or change their weights as they run weren't refitted", name)
+                self._skipped.add(name)
             rows = some_rows(rows, self._layers[name], len(self._wanted[name]), len(self._batches))
             self._wanted[name].append(rows[:, self._kept.get(name, slice(None))].to("cpu", copy=True))
 
@@ -134,6 +141,15 @@ class ChannelRefit:
     def _moments(self, sums: list[Tensor]) -> tuple[Tensor, Tensor]:
         count, total, squares = self._compute.processes.sum(torch.stack(sums).sum(0))
         return total / count, (squares / count - (total / count) ** 2).clamp(min=0)
+
+
+def _is_plain_product(layer: Target, inputs: Tensor, outputs: Tensor) -> bool:
+    rows, bias = layer.input_rows(inputs), getattr(layer.module, "bias", None)
+    if len(rows) != len(outputs):
+        return False
+    step = max(1, len(rows) // _ROWS_CHECKED)
+    expected = rows[::step].float() @ layer.matrix().float().T + (0 if bias is None else bias)
+    return bool((expected - outputs[::step]).norm() <= _TOLERANCE * expected.norm())
 
 
 def _sums(inputs: Tensor) -> Tensor:

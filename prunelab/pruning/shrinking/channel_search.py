@@ -20,7 +20,7 @@ from prunelab.models.store import WeightStore
 from prunelab.pruning.journal import as_tensors, from_tensors
 from prunelab.pruning.shrinking.base import Kept, ShrinkingContext
 from prunelab.pruning.shrinking.channel_ranking import ChannelRanks, rank_by_error
-from prunelab.pruning.shrinking.channels import Channels, Widths
+from prunelab.pruning.shrinking.channels import Channels, Widths, not_offloaded
 from prunelab.pruning.shrinking.goal import SLACK, Goal, latency_share, parameter_count
 from prunelab.pruning.shrinking.rehearsal import copy_of
 
@@ -46,7 +46,7 @@ class ChannelSearch(Channels):
 
     def choose(self, context: ShrinkingContext) -> Kept:
         varies = context.ranking == "error" and self._config is None
-        ranks = rank_by_error(self.couplings, context, measures_harm=True) if varies else None
+        ranks = rank_by_error(self.couplings, not_offloaded(context), measures_harm=True) if varies else None
 
         def search() -> dict[str, Tensor]:
             widths = self._find(self._least_harm(ranks), may_fail=True) if ranks else None
@@ -96,9 +96,8 @@ class ChannelSearch(Channels):
         """Each step narrows the set that adds the least harm for what it saves."""
         dense, sizes = self.units(), self._layer_sizes()
         layers, names = list(sizes), list(ranks)
-        shares = np.zeros(
-            (2, len(names), len(layers))
-        )  # of each layer's inputs and outputs, for one channel of each set
+        # Of each layer's inputs and outputs, for one channel of each set.
+        shares = np.zeros((2, len(names), len(layers)))
         for index, name in enumerate(names):
             for each in self.couplings[name].slices:
                 share = len(each.places) / each.size / dense[name]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from math import gcd, lcm
@@ -72,7 +73,7 @@ class Channels(Shrinker):
             raise _refusal(*next(iter(faults.items())))
         for name, fault in faults.items():
             skipped |= {target.path: fault for target in members[name]}
-            del self._roots[name], self._widths[name]
+            del self._roots[name], self._widths[name], self._parts[name]
         super().__init__(network, sparsity)
         self.skipped = {name: why for name, why in skipped.items() if why not in ("norm", "bias")}
         self.notes += [f"{name} keeps its channels: {fault}" for name, fault in faults.items()]
@@ -105,6 +106,7 @@ class Channels(Shrinker):
         return self._kept_by(self._scores(context))
 
     def _scores(self, context: ShrinkingContext) -> dict[str, Tensor]:
+        context = not_offloaded(context)
         if context.method:
             return rank_with(context.method, self.couplings, context)
         ranks = rank_by_error(self.couplings, context, measures_harm=False) if context.ranking == "error" else {}
@@ -158,7 +160,7 @@ class Channels(Shrinker):
         layers = [name for name in dict.fromkeys(self._chosen + readers) if can_be_refitted(dense.get_submodule(name))]
         outputs = self._outputs_kept(kept)
         yield
-        ChannelRefit(dense, outputs, layers, context).run()
+        ChannelRefit(dense, outputs, layers, not_offloaded(context)).run()
 
     def _outputs_kept(self, kept: Kept) -> dict[str, list[int]]:
         """Of each layer and each batch norm that is about to lose some."""
@@ -266,6 +268,11 @@ class Channels(Shrinker):
             with differentiating(network, list(network.parameters())):
                 graph = self._library.DependencyGraph().build_dependency(network, self._example, forward, verbose=False)
             yield graph
+
+
+def not_offloaded(context: ShrinkingContext) -> ShrinkingContext:
+    """An offloaded block runs on copies of its weights, so changes to them would be lost."""
+    return replace(context, store=replace(context.store, offload="none"))
 
 
 def _refusal(name: str, fault: str) -> InputError:
