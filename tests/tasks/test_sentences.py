@@ -275,7 +275,7 @@ def test_the_estimate_counts_the_dense_copy(config, command):
 
 
 def test_private_training_takes_one_text_a_row(config, embedder):
-    module = PrunableModule(str(embedder), privacy=Privacy(epsilon=8))
+    module = PrunableModule(str(embedder), privacy=Privacy(target_epsilon=8))
     with pytest.raises(InputError, match="protects one example"):
         contents_of(SentenceData(train="pairs.jsonl")).prepare_for(module, False)
 
