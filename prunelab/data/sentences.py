@@ -148,7 +148,8 @@ class _Sentences(Itemised):
     def prepare_for(self, model: nn.Module, show_progress: bool) -> None:
         super().prepare_for(model, show_progress)
         held_out = [row for split in held_out_among(self.splits) for row in self._rows(split)]
-        self._numbers = {each: index for index, each in enumerate(dict.fromkeys(chain(held_out, _texts_of(held_out))))}
+        numbered_alike: list[Row | str] = [*held_out, *_texts_of(held_out)]
+        self._numbers = {each: index for index, each in enumerate(dict.fromkeys(numbered_alike))}
         if self._task.takes_pairs:
             return
         apart = pairs_apart(self.splits)

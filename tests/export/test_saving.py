@@ -52,7 +52,7 @@ def test_onnx_gives_the_networks_outputs(tmp_path):
     ("name", "options", "message"),
     [
         ("taken", {}, "exists already"),
-        ("model", {"format": "pickle"}, "must be safetensors, packed, gguf, imatrix or onnx"),
+        ("model", {"format": "pickle"}, "must be safetensors, packed, gguf, imatrix, onnx or onnx_int8"),
         ("model", {"format": "gguf"}, r"End its name in \.gguf"),
         ("model.gguf", {}, 'format="gguf"'),
         ("model.onnx", {"format": "onnx"}, "example=batch"),
