@@ -1,7 +1,7 @@
 """torch's private functions and attributes, and its sharded tensors."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -77,3 +77,16 @@ def without_fused_layers(recurrent_too: bool) -> Iterator[None]:
     libraries = [(backends.mkldnn, False), (backends.cudnn, False)] if recurrent_too else []
     with overridden("_is_fastpath_enabled", [(backends.mha, False)]), overridden("enabled", libraries):
         yield
+
+
+class _NoModules(nullcontext[None]):
+    parents = frozenset({"Global"})
+
+
+def flop_counter(formulas: dict[Any, Any]) -> Any:
+    """Of the total alone. Its tracker of modules fails on a module that is handed a view of a weight."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    counter: Any = FlopCounterMode(display=False, custom_mapping=formulas)
+    counter.mod_tracker = _NoModules()
+    return counter

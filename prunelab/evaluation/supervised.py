@@ -23,7 +23,8 @@ def find_labels(batch: Any) -> Tensor | None:
 
 def is_unlabelled(labels: Any) -> bool:
     """Whether any of the classes is missing."""
-    return isinstance(labels, Tensor) and not labels.is_floating_point() and bool((labels == UNLABELLED).any())
+    has_values = type(labels) is Tensor and not labels.is_meta  # an estimate runs on shapes alone
+    return has_values and not labels.is_floating_point() and bool((labels == UNLABELLED).any())
 
 
 def _labels(batch: Any) -> Tensor:

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from prunelab.compat.torch import CPU_ATTENTION, without_fused_layers
+from prunelab.compat.torch import CPU_ATTENTION, flop_counter, without_fused_layers
 from prunelab.models.batches import call, moved
 from prunelab.models.modes import calibrating
 from prunelab.models.store import WeightStore
@@ -16,7 +15,7 @@ from prunelab.models.store import WeightStore
 def multiply_adds(store: WeightStore, batch: Any) -> int:
     """Those of matrix products, convolutions and attention. Zeros count like any other weight."""
     network = store.network
-    counter = FlopCounterMode(display=False, custom_mapping={CPU_ATTENTION: _attention_flops})
+    counter = flop_counter({CPU_ATTENTION: _attention_flops})
     is_recurrent = any(isinstance(module, nn.RNNBase) for module in network.modules())
     with calibrating(network), store.whole(), without_fused_layers(is_recurrent), counter:
         call(network, moved(batch, store.device))

@@ -62,7 +62,7 @@ def signalled_at(monkeypatch, owner, work, at):
         (Teacher, "record", 5, 1, ["--pruning.learn.tokens=1400"]),
         (Layers, "observe", 2, 1, ["--shrink.parameters=0.8", "--pruning.method=SparseGPT"]),
         (Solver, "_slice", 2, 1, ["--pruning.pattern=neurons", "--pruning.method=ADMM", "--pruning.refit=false"]),
-        (own_ranking, "_checked", 2, 1, ["--pruning.pattern=neurons", "--pruning.method=FLAP"]),
+        (own_ranking, "checked_scores", 2, 1, ["--pruning.pattern=neurons", "--pruning.method=FLAP"]),
         (own_ranking._Stack, "_losses", 3, 1, ["--pruning.pattern=layers", "--pruning.method=SLEB"]),
     ],
     ids=[
