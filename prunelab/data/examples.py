@@ -147,9 +147,9 @@ class Itemised(Contents):
         return examples
 
     def divide(self, classes: Mapping[str, int] | None) -> None:
+        used = {split: self.as_used(examples) for split, examples in self.sources.items()}
         self.splits = {
-            split: Selection(examples, np.arange(len(examples.labels)), classes)
-            for split, examples in zip(self.sources, map(self.as_used, self.sources.values()), strict=True)
+            split: Selection(examples, np.arange(len(examples.labels)), classes) for split, examples in used.items()
         }
         replay = self.splits.get("replay")
         if replay is not None and self.rules.keeps_splits_apart:  # less what its own run may have held out

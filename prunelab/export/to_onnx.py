@@ -40,9 +40,11 @@ def write_onnx(source: Path, file: Path, network: nn.Module | None = None) -> No
     if not shapes:
         raise InputError(f"{source} doesn't record the shapes of its inputs, which the format onnx needs.")
     loaded = load(source, network).float()
-    predictor = (_Embedder if has_pooler(loaded) else Predictor)(loaded, shapes).eval()
-    outputs = ["last_hidden_state" if has_pooler(loaded) or is_bare(loaded) else "logits"]
-    outputs += ["sentence_embedding"] * has_pooler(loaded)
+    predictor: Predictor
+    if has_pooler(loaded):
+        predictor, outputs = _Embedder(loaded, shapes).eval(), ["last_hidden_state", "sentence_embedding"]
+    else:
+        predictor, outputs = Predictor(loaded, shapes).eval(), ["last_hidden_state" if is_bare(loaded) else "logits"]
     axes = tuple({0: "batch_size"} | ({1: "sequence_length"} if is_sequence(spec) else {}) for spec in shapes)
     with ExitStack() as quiet:  # the exporter talks about its own internals
         quiet.enter_context(warnings.catch_warnings(action="ignore"))

@@ -114,7 +114,9 @@ class Channels(Shrinker):
 
     def _kept_by(self, scores: Mapping[str, Tensor]) -> Kept:
         """A set that has no scores goes by the norms of its weights."""
-        scores = {**self._norms([name for name in self._roots if name not in scores]), **scores}
+        unscored = [name for name in self._roots if name not in scores]
+        if unscored:
+            scores = {**self._norms(unscored), **scores}
         kept = {name: self._pick(name, scores[name].cpu(), self._widths) for name in self._roots}
         fault = self._rehearse(kept)
         if fault:
