@@ -11,6 +11,7 @@ from prunelab.data.readers import located_rows
 
 USUAL_LABEL_COLUMN = "label"
 _FILE_COLUMN = "file_name"
+_LIKE_LABELS = ("labels", "class", "class_name", "class_id", "category", "target")  # folders mustn't win over these
 _NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 
 
@@ -49,6 +50,8 @@ def listed_images(table: Path, label_column: str, encoding: str | None) -> dict[
                 raise InputError(f"{where} has several labels, but each image must have one class.")
         elif not labels and len(row) > 1:
             others = [column for column in row if not has_column(_FILE_COLUMN, [column])]
+            for column in (column for column in others if has_column(column.strip(), _LIKE_LABELS)):
+                raise InputError(f"{table} has {column!r}, but no `label`. Set data.label_column to it, or rename it.")
             note(f"{table} has no column `label`. If one of {some(others)} has the classes, set data.label_column")
         if label_name(labels.setdefault(file, label)) != label_name(label):
             raise InputError(f"{where} gives {name} another label than an earlier row does. Remove one of them.")

@@ -89,6 +89,14 @@ def test_a_table_of_captions_leaves_the_class_folders_their_labels(tmp_path):
     assert labels_of(tmp_path) == [3, 6]
 
 
+def test_folders_are_not_taken_for_classes_that_the_table_seems_to_have(tmp_path):
+    save_images(tmp_path, ["0/a.png", "1/b.png"])
+    (tmp_path / "metadata.csv").write_text("file_name,Class\n0/a.png,7\n1/b.png,2\n")
+    with pytest.raises(InputError, match="has 'Class', but no `label`"):
+        labels_of(tmp_path)
+    assert labels_of(tmp_path, label_column="class") == [7, 2]
+
+
 def test_one_table_serves_the_splits_below_it(tmp_path):
     save_images(tmp_path, ["train/a.png", "val/b.png", "test/c.png"])
     (tmp_path / "metadata.csv").write_text("file_name,label\ntrain/a.png,1\nval/b.png,2\ntest/c.png,3\n")
