@@ -14,12 +14,25 @@ pytestmark = pytest.mark.filterwarnings("ignore::prunelab.PrunelabWarning")
 IDS = token_batches(1)[0]
 
 
+def miswire(patch, kind):
+    """The units are taken from the wrong end of the layers that make them."""
+    build = kind.__init__
+
+    def reversed_rows(self, *args):
+        build(self, *args)
+        self.feeders = {
+            key: [each._replace(rows=each.rows.flip(0)) for each in own] for key, own in self.feeders.items()
+        }
+
+    patch.setattr(kind, "__init__", reversed_rows)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_miswired_cut_is_refused_and_changes_nothing(monkeypatch, dtype):
     network = FAMILIES["Llama"].build().to(dtype)
     before = snapshot(network)
     with monkeypatch.context() as patch:
-        patch.setattr(Neurons, "rows_of", lambda self, units, count, length: units[::-1])
+        miswire(patch, Neurons)
         with pytest.raises(InputError, match="computes something else"):
             prune(network, sparsity=0.25, pattern="neurons", refit=False)
     assert same_weights(snapshot(network), before)
@@ -28,9 +41,7 @@ def test_a_miswired_cut_is_refused_and_changes_nothing(monkeypatch, dtype):
 
 
 def test_a_kind_that_fails_is_left_out_of_a_search_unless_it_was_named(monkeypatch):
-    monkeypatch.setattr(
-        Heads, "rows_of", lambda self, units, count, length: list(range(len(units) * length // self.size))[::-1]
-    )
+    miswire(monkeypatch, Heads)
     with pytest.raises(InputError, match="can't remove heads"):
         prune(FAMILIES["Llama"].build(), shrink=Shrinking(0.9, units=["neurons", "heads"]), calibration=[IDS])
     network = FAMILIES["Llama"].build()

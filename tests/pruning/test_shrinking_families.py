@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from prunelab import ADMM, FLAP, Magnitude, Minitron, Reconstruction, Shrinking, prune
+from prunelab import ADMM, FLAP, Magnitude, Minitron, Reconstruction, Shrinking, Taylor, prune
 from prunelab.pruning.shrinking.transformer import OneKind
 from tests.matrix.families import FAMILIES
 from tests.pruning.test_shrinking import reloaded
@@ -24,7 +24,7 @@ GROUPED = ROUTED | {"n_routed_experts": 16, "n_group": 2, "topk_group": 1, "firs
 GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 4, "num_hidden_layers": 8, "num_kv_shared_layers": 2}
 GEMMA_4 |= {"layer_types": ["sliding_attention"] * 4 + ["sliding_attention", "full_attention"] * 2}
 GEMMA_4 |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8, "use_double_wide_mlp": True}
-
+GLOBAL_GROUPS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
 GEMMA_3N = {"head_dim": 8, "laurel_rank": 4, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0] * 4}
 GEMMA_3N |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8}
 
@@ -41,6 +41,8 @@ MODELS = {
     ),
     "Gemma 3n": lambda: tiny_lm("gemma3n_text", **TEXT | GEMMA_3N),
     "Gemma 4": lambda: tiny_lm("gemma4_text", **TEXT | GEMMA_4),
+    "Gemma 4, with fewer global groups": lambda: tiny_lm("gemma4_text", **TEXT | GEMMA_4 | GLOBAL_GROUPS),
+    "Phi-3": lambda: tiny_lm("phi3", **TEXT),
     "DeepSeek-V3": lambda: tiny_lm(
         "deepseek_v3", **TEXT | LATENT | GROUPED | {"num_key_value_heads": 4}, n_shared_experts=2
     ),
@@ -53,11 +55,13 @@ CASES = {
     "Gemma 3": "neurons heads layers hidden",
     "LLaVA": "neurons heads layers",
     "Gemma 3n": "layers",
-    "Gemma 4": "neurons layers hidden",
-    "DeepSeek-V3": "neurons layers hidden experts",
+    "Gemma 4": "neurons heads layers hidden",
+    "Gemma 4, with fewer global groups": "heads",
+    "Phi-3": "heads",
+    "DeepSeek-V3": "neurons heads layers hidden experts",
     "GLM-4-MoE": "neurons heads layers hidden experts",
-    "Llama 4": "heads layers",
-    "gpt-oss": "neurons layers experts",
+    "Llama 4": "neurons heads layers hidden experts",
+    "gpt-oss": "neurons heads layers experts",
     "Qwen3-MoE": "neurons hidden experts",
 }
 
@@ -125,6 +129,37 @@ def test_each_expert_loses_its_own_dead_neurons(name, method):
     expected = network(IDS).logits
     prune(network, method, 0.25, pattern="neurons", refit=False, **EXACT)
     torch.testing.assert_close(network(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", [ADMM(), Taylor(), FLAP()], ids=repr)
+@pytest.mark.parametrize("name", ["Gemma 4", "Gemma 4, with fewer global groups", "Phi-3", "DeepSeek-V3", "gpt-oss"])
+def test_the_heads_that_add_nothing_go(name, method):
+    network = MODELS[name]()
+    with torch.no_grad():
+        for index, block in enumerate(network.model.layers):
+            block.self_attn.o_proj.weight.view(32, 2, 2, -1)[:, :, index % 2] = 0
+        expected = network(IDS).logits
+    prune(network, method, 0.5, pattern="heads", refit=False, **EXACT)
+    assert network.config.num_attention_heads == 2
+    torch.testing.assert_close(network(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_shared_expert_may_have_the_routers_shape():
+    """As in Qwen3-Next, with 512 experts and 512 shared neurons."""
+    network = tiny_lm("qwen2_moe", **TEXT | ROUTED, num_experts=8, shared_expert_intermediate_size=8)
+    prune(network, Magnitude(), 0.5, pattern="experts")
+    assert network.config.num_experts == 4
+
+
+@torch.no_grad()
+def test_llama_4_keeps_the_experts_that_add_the_most():
+    network = MODELS["Llama 4"]()
+    for block in network.model.layers:
+        block.feed_forward.experts.down_proj[[0, 2]] *= 0.01
+    expected = network.model.layers[1].feed_forward.router.weight[[1, 3]].clone()
+    prune(network, Minitron(), 0.5, pattern="experts", refit=False, **EXACT)
+    assert torch.equal(network.model.layers[1].feed_forward.router.weight, expected)
 
 
 @torch.no_grad()

@@ -49,7 +49,7 @@ class Experts(RankedAhead):
         self._holders = {
             model.owner(name): model.names[model.owner(name)] for name in self.axes if model.tensor(name).ndim == 3
         }
-        if not self._holders or any(len(inspect.signature(each.forward).parameters) != 3 for each in self._holders):
+        if not self._holders or not all(_takes_choices(each) or _takes_gated_tokens(each) for each in self._holders):
             raise UnavailableError(f"a {config.model_type} doesn't route its tokens in transformers' usual way")
         self._tensors: dict[str, list[tuple[Tensor, int]]] = {place: [] for place in self._holders.values()}
         for name, axis in self.axes.items():
@@ -71,7 +71,7 @@ class Experts(RankedAhead):
     def writers(self) -> dict[Target, str]:
         """The matrices that give the experts' outputs, each with its place."""
         found = {}
-        for holder, place in self._holders.items():
+        for holder, place in ((holder, place) for holder, place in self._holders.items() if _takes_choices(holder)):
             last = [name for name, weight in holder.named_parameters(recurse=False) if weight.ndim == 3][-1]
             found[bare.Experts.of(f"{place}.{last}", holder)] = place
         return {writer: place for writer, place in found.items() if writer.axis_is_known}
@@ -91,10 +91,10 @@ class Experts(RankedAhead):
         for holder in (module for module in (segment.block or segment.module).modules() if module in self._holders):
             sums, tokens = torch.zeros(self.size), torch.zeros(self.size)
             for index, batch in enumerate(segment.batches):
-                for experts, norms in _routed(segment, index, holder):
+                for experts, norms in _routed(segment, index, holder, self.size):
                     experts, norms = (without_padding(each, real_tokens(batch)).cpu() for each in (experts, norms))
                     sums.index_add_(0, experts, norms)
-                    tokens += experts.bincount(minlength=self.size)
+                    tokens += experts[norms > 0].bincount(minlength=self.size)
             self.scores[self._holders[holder]] = processes.sum(sums) / processes.sum(tokens).clamp(min=1)
 
     def silenced(self, kept: Kept) -> AbstractContextManager[None]:
@@ -105,7 +105,9 @@ class Experts(RankedAhead):
             mixture = modules[place.rpartition(".")[0]]
             going = sorted(set(range(self.size)) - set(kept[place]))
             routers = {tensor.shape for tensor, _ in tensors if tensor.ndim == 2}
-            forwards[mixture] = partial(_Unrouted(self.size, going, routers).run, mixture.forward)
+            owners = {self.model.owner(name) for name in self.axes}
+            others = [each for each in mixture.modules() if isinstance(each, nn.Linear) and each not in owners]
+            forwards[mixture] = partial(_Unrouted(self.size, going, routers, others).run, mixture.forward)
         return method_replaced("forward", forwards)
 
     def cut(self, kept: Kept) -> None:
@@ -116,10 +118,14 @@ class Experts(RankedAhead):
 
 
 class _Unrouted(Interceptor):
-    """Lowers some experts' logits, and their scores again where those are ranked, as a bias may have been added."""
+    """Lowers some experts' logits, and their scores again where those are ranked, as a bias may have been added.
 
-    def __init__(self, size: int, going: list[int], routers: set[torch.Size]) -> None:
+    A router may multiply by a copy of its weights, so it is known by its shape, which `others` may have too.
+    """
+
+    def __init__(self, size: int, going: list[int], routers: set[torch.Size], others: list[nn.Linear]) -> None:
         super().__init__()
+        self._others = others
         self._size, self._going, self._routers = size, torch.tensor(going, dtype=torch.long), routers
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,21 +136,38 @@ class _Unrouted(Interceptor):
         if func in (torch.topk, Tensor.topk) and self._size in (args[0].shape[-1], args[0].shape[1:].numel()):
             return func(self._lowered(args[0].reshape(-1, self._size)).view(args[0].shape), *args[1:], **kwargs)
         output = func(*args, **kwargs)
-        return self._lowered(output) if func is functional.linear and args[1].shape in self._routers else output
+        return self._lowered(output) if func is functional.linear and self._is_router(args[1]) else output
+
+    def _is_router(self, weight: Tensor) -> bool:
+        return weight.shape in self._routers and not any(weight is layer.weight for layer in self._others)
 
     def _lowered(self, scores: Tensor) -> Tensor:
         return scores.index_fill(-1, self._going.to(scores.device), _NEVER)
 
 
-def _routed(segment: Segment, index: int, holder: nn.Module) -> list[tuple[Tensor, Tensor]]:
+def _takes_choices(holder: nn.Module) -> bool:
+    """As most do: the tokens, each one's experts, and their gates."""
+    return len(inspect.signature(holder.forward).parameters) == 3
+
+
+def _takes_gated_tokens(holder: nn.Module) -> bool:
+    """As Llama 4's do: all the tokens for each expert in turn, times gates that are zero unless it was chosen."""
+    return len(inspect.signature(holder.forward).parameters) == 1
+
+
+def _routed(segment: Segment, index: int, holder: nn.Module, count: int) -> list[tuple[Tensor, Tensor]]:
     """For each of a token's choices, the expert and the norm of what it adds."""
     found = []
 
-    def watch(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def watch_choices(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
         tokens, experts, gates = inspect.signature(module.forward).bind(*args, **kwargs).args
         for expert, gate in zip(experts.split(1, -1), gates.split(1, -1), strict=True):
             found.append((expert.flatten(), module.forward(tokens, expert, gate).float().norm(dim=-1).flatten()))
 
-    with holder.register_forward_pre_hook(watch, with_kwargs=True):
+    def watch_outputs(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        for expert, norms in enumerate(output.float().norm(dim=-1).view(count, -1)):
+            found.append((torch.full_like(norms, expert, dtype=torch.long), norms))
+
+    with holder.register_forward_hook(watch_choices if _takes_choices(holder) else watch_outputs, with_kwargs=True):
         segment.run(index)
     return found

@@ -17,7 +17,7 @@ from prunelab.models.slicing import resize
 from prunelab.models.targets import Target
 from prunelab.pruning.shrinking.base import Kept
 from prunelab.pruning.shrinking.units import EXPERT_MULTIPLE, Transformer, UnavailableError
-from prunelab.pruning.shrinking.width import Width, reads
+from prunelab.pruning.shrinking.width import Feeder, Width, reads
 
 _WIDTH_KEYS = ["intermediate_size", "hidden_dim", "n_inner", "d_ff", "d_inner", "ffn_dim", "ffn_hidden_size", "mlp_dim"]
 _WIDTH_KEYS += ["encoder_ffn_dim", "decoder_ffn_dim", "intermediate_size_mlp", "prefix_dense_intermediate_size"]
@@ -67,7 +67,10 @@ class Neurons(Width):
         self.feeders = {reader: [] for reader in self.readers}
         for name, reader in self._reader_of.items():
             if model.tensor(name) is not reader.weight:
-                self.feeders[reader].append((model.tensor(name), self.axes[name]))
+                # A fused layer has all the neurons for the gate, and then all of them again.
+                weight, axis, count = model.tensor(name), self.axes[name], self._dense[reader.name]
+                rows = torch.arange(0, weight.shape[axis], count) + torch.arange(count)[:, None]
+                self.feeders[reader].append(Feeder(weight, axis, rows))
 
     def _reader(self, name: str, axis: int) -> Target | None:
         owner, attribute = self.model.owner(name), name.rpartition(".")[2]
@@ -162,10 +165,6 @@ class Neurons(Width):
         own = {name: reader for name, reader in self._reader_of.items() if self.model.tensor(name) is reader.weight}
         return {reader.name: built.get_parameter(name).shape[self.axes[name]] for name, reader in own.items()}
 
-    def rows_of(self, units: list[int], count: int, length: int) -> list[int]:
-        """A fused layer has all the neurons for the gate, and then all of them again."""
-        return [start + unit for start in range(0, length, count) for unit in units]
-
     def count_in(self, reader: Target) -> int:
         """An expert's are read from the tensor, since other experts may have gone from it."""
         return reader.weight.shape[_input_axis(reader)] if reader.routed else super().count_in(reader)
@@ -175,7 +174,7 @@ class Neurons(Width):
             return super().weight_squares(reader)
         every = torch.arange(self.count_in(reader)).expand(len(reader.parts()), -1)
         total = torch.zeros(every.shape)
-        for weight, axis in ((reader.weight, _input_axis(reader)), *self.feeders[reader]):
+        for weight, axis in self._experts_tensors(reader):
             if weight.ndim == 3:
                 squares = weight.detach().float().square().sum(3 - axis).cpu()
                 places = _places(reader, every, weight.shape[axis])
@@ -194,11 +193,14 @@ class Neurons(Width):
         super().cut(kept)
         for reader in (reader for reader in self.readers if reader.routed):
             units = torch.tensor(kept[reader.name]).view(len(reader.parts()), -1)
-            for weight, axis in (*self.feeders[reader], (reader.weight, _input_axis(reader))):
+            for weight, axis in self._experts_tensors(reader):
                 places = _places(reader, units, weight.shape[axis]).flatten(1).to(weight.device)
                 each_expert = zip(weight.detach(), places, strict=True)
                 resize(weight, torch.stack([matrix.index_select(axis - 1, own) for matrix, own in each_expert]))
         self.model.blueprint.adopt(changes)
+
+    def _experts_tensors(self, reader: Target) -> list[tuple[Tensor, int]]:
+        return [*((weight, axis) for weight, axis, _ in self.feeders[reader]), (reader.weight, _input_axis(reader))]
 
 
 def _input_axis(experts: Any) -> int:

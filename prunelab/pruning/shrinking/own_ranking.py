@@ -58,7 +58,8 @@ def rank_widths(method: UnitMethod, units: Sequence[Width], context: ShrinkingCo
         for reader, (unit, _) in groups.items():
             if reader.weight in seen:
                 inputs = statistics(reader.weight)
-                given = UnitWeights(unit.name, reader.matrix(), inputs, unit.sum_inputs, partial(summed, unit, reader))
+                sums = partial(unit.sum_inputs, reader), partial(summed, unit, reader)
+                given = UnitWeights(unit.name, reader.matrix(), inputs, *sums)
                 found[reader.name] = checked_scores(method, method.score_units(given), unit.count_in(reader))
                 if (stand_in := method.stand_in(inputs)) is not None:
                     found[f"{reader.name} stand-in"] = stand_in

@@ -125,7 +125,7 @@ class Solver:
             self.kept[reader.name] = self._picked(reader, ranked.scores)
             if ranked.stand_in is not None and bias is not None and not context.refit:
                 constants = ranked.stand_in.to(bias.device, copy=True)
-                constants[self.readers[reader].features(self.kept[reader.name])] = 0
+                constants[self.readers[reader].features(reader, self.kept[reader.name])] = 0
                 bias.detach().add_(reader.matrix() @ constants)
 
     def _refit_blocks(self) -> None:
@@ -236,14 +236,14 @@ class Solver:
             return None
         index, staying = getattr(part, "index", None) or 0, unit.staying(part, self.sizes[unit.name])
         if part.name in self.kept:
-            return unit.features(self.kept[part.name][index * staying :][:staying])
+            return unit.features(part, self.kept[part.name][index * staying :][:staying])
         if self.context.ranking == "error":
             going = unit.count_in(part) - staying
-            scores = removal_costs(aim, inputs, self.importance.of_layer(part), unit.span, going)
+            scores = removal_costs(aim, inputs, self.importance.of_layer(part), unit.span(part), going)
         else:
-            scores = unit.sum_inputs(inputs.norm.square())
+            scores = unit.sum_inputs(part, inputs.norm.square())
         self._by_part[part.name][index] = self._picked(part, scores)
-        return unit.features(self._by_part[part.name][index])
+        return unit.features(part, self._by_part[part.name][index])
 
     def _settle(self, reader: Target) -> list[int]:
         """Join what its parts keep. One that wasn't ranked is going, so any of its units will do."""

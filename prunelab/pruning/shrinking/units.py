@@ -56,7 +56,8 @@ class Transformer:
             found = next(inner, self.body)
             self.body = getattr(found, "base_model", found)
         self.blocks = find_blocks(self.body)
-        self.is_whole = set(network.parameters()) == set(model.parameters()) and model.base_model is not model
+        has_head = model.base_model is not model or model.get_output_embeddings() is not None
+        self.is_whole = has_head and set(network.parameters()) == set(model.parameters())
         self.names = {module: name for name, module in network.named_modules()}
 
     def differs_by_layer(self, key: str) -> bool:

@@ -1,9 +1,9 @@
 """What neurons and heads have in common: they are the inputs of one layer in each block."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,23 +15,30 @@ from prunelab.pruning.shrinking.rehearsal import zero_inputs
 from prunelab.pruning.shrinking.units import Transformer, Unit
 
 
-class Width(Unit):
-    """Each unit is a run of `span` inputs to a layer, its reader. This class handles readers that are plain layers.
+class Feeder(NamedTuple):
+    """A parameter that makes a reader's inputs.
 
     Attributes:
-        feeders: For each reader, the parameters that make its inputs, and their axes.
+        rows: Where each unit lies along the axis: (units, rows). Units may share rows, as heads do their keys.
     """
 
-    span = 1
-    readers: list[Target]
-    feeders: dict[Target, list[tuple[Tensor, int]]]
+    weight: Tensor
+    axis: int
+    rows: Tensor
 
-    @abstractmethod
-    def rows_of(self, units: list[int], count: int, length: int) -> list[int]:
-        """Where those of `count` units lie along a feeder's axis of that length."""
+
+class Width(Unit):
+    """Each unit is a run of inputs to a layer, its reader. This class handles readers that are plain layers."""
+
+    readers: list[Target]
+    feeders: dict[Target, list[Feeder]]
+
+    def span(self, reader: Target) -> int:
+        """How many inputs a unit has."""
+        return 1
 
     def count_in(self, reader: Target) -> int:
-        return reader.shape[1] // self.span
+        return reader.shape[1] // self.span(reader)
 
     def counts(self) -> dict[str, int]:
         return {reader.name: self.count_in(reader) for reader in self.readers}
@@ -51,42 +58,49 @@ class Width(Unit):
         }
         return [{reader.name: self.pick_in(reader, scores[reader], size) for reader in self.readers}]
 
-    def features(self, units: list[int]) -> list[int]:
-        return [unit * self.span + offset for unit in units for offset in range(self.span)]
+    def features(self, reader: Target, units: list[int]) -> list[int]:
+        span = self.span(reader)
+        return [unit * span + offset for unit in units for offset in range(span)]
 
     def matrices(self, reader: Target) -> list[Tensor]:
         """All that hold weights of a reader's units."""
-        return [reader.weight, *(weight for weight, _ in self.feeders[reader] if weight.ndim == 2)]
+        return [reader.weight, *(feeder.weight for feeder in self._feeding_matrices(reader))]
 
-    def sum_inputs(self, scores: Tensor) -> Tensor:
-        return scores.view(-1, self.span).sum(1)
+    def _feeding_matrices(self, reader: Target) -> list[Feeder]:
+        """A norm of each head's queries has two axes too."""
+        owners = {layer.weight for layer in self.model.layers(self.model.names)}
+        return [feeder for feeder in self.feeders[reader] if feeder.weight in owners]
 
-    def sum_by_unit(self, reader: Target, scores_of: Callable[[Tensor], Tensor]) -> Tensor:
-        """`scores_of` gives a score for each weight of one of the `matrices`."""
-        total, count = self.sum_inputs(reader.as_matrix(scores_of(reader.weight)).sum(0)), self.count_in(reader)
-        for weight, axis in (pair for pair in self.feeders[reader] if pair[0].ndim == 2):
-            rows = torch.tensor([self.rows_of([unit], count, weight.shape[axis]) for unit in range(count)])
-            total += scores_of(weight).sum(1 - axis)[rows].sum(1)
+    def sum_inputs(self, reader: Target, scores: Tensor) -> Tensor:
+        return scores.view(-1, self.span(reader)).sum(1)
+
+    def sum_by_unit(self, reader: Target, scores_of: Callable[[Tensor], Tensor], shared: bool = True) -> Tensor:
+        """`scores_of` gives a score for each weight of one of the `matrices`. `shared` rows are divided evenly."""
+        total = self.sum_inputs(reader, reader.as_matrix(scores_of(reader.weight)).sum(0))
+        for weight, axis, rows in self._feeding_matrices(reader):
+            owners = rows.flatten().bincount().to(total.device)
+            by_row = scores_of(weight).sum(1 - axis) * (1 / owners if shared else owners == 1)
+            total += by_row[rows].sum(1)
         return total
 
     def weight_squares(self, reader: Target) -> Tensor:
         """For each unit, of the weights that are its alone."""
-        return Width.sum_by_unit(self, reader, lambda weight: weight.detach().float().square())
+        return self.sum_by_unit(reader, lambda weight: weight.detach().float().square(), shared=False)
 
     @contextmanager
     def silenced(self, kept: Kept) -> Iterator[None]:
         with ExitStack() as hooks:
             for reader in (reader for reader in self.readers if not reader.routed):
-                going = self.features(sorted(set(range(self.count_in(reader))) - set(kept[reader.name])))
+                going = self.features(reader, sorted(set(range(self.count_in(reader))) - set(kept[reader.name])))
                 if going:
                     hooks.enter_context(reader.module.register_forward_pre_hook(partial(zero_inputs, going)))
             yield
 
     def cut(self, kept: Kept) -> None:
         for reader in (reader for reader in self.readers if not reader.routed):
-            for weight, axis in self.feeders[reader]:
-                keep(weight, axis, self.rows_of(kept[reader.name], self.count_in(reader), weight.shape[axis]))
-            keep(reader.weight, _input_axis(reader.module), self.features(kept[reader.name]))
+            for weight, axis, rows in self.feeders[reader]:
+                keep(weight, axis, rows[kept[reader.name]].unique().tolist())
+            keep(reader.weight, _input_axis(reader.module), self.features(reader, kept[reader.name]))
 
 
 def reads(model: Transformer, name: str, axis: int) -> bool:
