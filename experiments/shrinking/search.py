@@ -16,13 +16,13 @@ CASES["spaced"] = AT_ONCE
 CASES["moved"] = [*AT_ONCE, "--data.train={valid}", "--data.batch_size=4"]
 CASES["latency"] = [BEST, f"--shrink.latency={LATENCY}", "--data.batch_size=1"]
 CASES["steps"] = [BEST, "--stages={stages}", "--data.train={valid}", "--data.batch_size=2"]
-CASES["steps"] += ["--trainer.limit_val_batches=0"]
+CASES["steps"] += ["--trainer.limit_val_batches=0", "--trainer.precision=bf16-mixed"]
 
 
 def in_steps(tokens: int) -> list[dict]:
-    """A third of the tokens follow the first cut. The second cut, which does more harm, gets more calibration."""
+    """A quarter of the tokens follow the first cut. The second cut, which does more harm, gets more calibration."""
     stages = []
-    for share, windows, part in ((0.88, 32, 1 / 3), (SHARE, 96, 2 / 3)):
+    for share, windows, part in ((0.88, 32, 1 / 4), (SHARE, 64, 3 / 4)):
         cut = {"parameters": share, "units": ["neurons", "layers"], "calibration_samples": windows}
         training = {"max_steps": int(part * tokens / (2 * 512)), "distillation": True, "learning_rate": 2e-4}
         stages += [{"class_path": "Shrink", "init_args": cut}, {"class_path": "Train", "init_args": training}]
@@ -33,7 +33,7 @@ def main() -> None:
     parser = wikitext.argument_parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--output_dir", type=Path, default=Path("runs/shrink-search"))
-    parser.add_argument("--tokens", type=int, default=100_000, help="of distillation, in the case `steps`")
+    parser.add_argument("--tokens", type=int, default=400_000, help="of distillation, in the case `steps`")
     parser.add_argument("--time", action="store_true", help="also time each against the dense model")
     args = parser.parse_args()
     valid = str(args.data / "wiki.valid.raw")

@@ -24,10 +24,9 @@ def main() -> None:
     for case in args.cases:
         name, share = CASES[case]
         flags = [f"--model.network={MODELS[name]}", *data, "--export.formats=[onnx]"]
-        samples = f"--pruning.calibration_samples={SAMPLES if name in RESNETS else 128}"
-        result = fit(
-            args.output_dir, case, *flags, samples, f"--shrink.macs={share}", f"--data.test={args.data / 'test'}"
-        )
+        smaller = [f"--shrink.macs={share}", f"--pruning.calibration_samples={SAMPLES}"]
+        smaller += [] if name in RESNETS else ["--pruning.weigh_outputs=true"]  # channels always weigh them
+        result = fit(args.output_dir, case, *flags, *smaller, f"--data.test={args.data / 'test'}")
         shares = (f"{result['shrinking'][key]:.1%}" for key in ("macs", "parameters"))
         accuracies = (f"{result['metrics'][stage]['accuracy']:.1%}" for stage in ("dense", "final"))
         print_row(name, *shares, *accuracies, f"{result['stages'][0]['seconds']:.0f}")

@@ -111,16 +111,21 @@ def joined(batches: list[Any]) -> tuple[Any, list[Any]]:
     for batch in filter(divisible, batches):
         by_shape[tuple(tensor.shape[1:] for tensor in tensors_in(batch))].append(batch)
     alike = max(by_shape.values(), key=lambda group: sum(map(sample_count, group)))
+    return concatenated(alike), alike
+
+
+def concatenated(batches: list[Any]) -> Any:
+    """Batches whose samples have one shape, as one."""
 
     def join(first: Any, *others: Any) -> Any:
         if _is_plain_list(first):
             return [item for each in (first, *others) for item in each]
         return torch.cat([first, *others]) if isinstance(first, Tensor) and first.ndim else first
 
-    if isinstance(alike[0], OwnBatch):
-        content = tree_map(join, *(batch.content for batch in alike))
-        return OwnBatch(content, alike[0].run, sum(map(sample_count, alike))), alike
-    return tree_map(join, *map(plain, alike), is_leaf=_is_plain_list), alike
+    if isinstance(batches[0], OwnBatch):
+        content = tree_map(join, *(batch.content for batch in batches))
+        return OwnBatch(content, batches[0].run, sum(map(sample_count, batches)))
+    return tree_map(join, *map(plain, batches), is_leaf=_is_plain_list)
 
 
 def _is_plain_list(value: Any) -> bool:
@@ -173,6 +178,15 @@ def without_padding(rows: Tensor, real: list[Tensor]) -> Tensor:
     """Drop the padding from (vectors, features), by each mask that has one position for each vector."""
     fitting = [mask.flatten() for mask in real if mask.numel() == len(rows)]
     return rows[torch.stack(fitting).all(0).to(rows.device)] if fitting else rows
+
+
+def sample_lengths(batch: Any, rows: int) -> list[int] | None:
+    """How many of that many vectors, with no padding among them, each sample has. None if that can't be told."""
+    for mask in real_tokens(batch):
+        if mask.sum() == rows:
+            return mask.sum(1).tolist()
+    count = sample_count(batch)
+    return None if rows % count else [rows // count] * count
 
 
 def call(network: nn.Module, batch: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.core.precision import cholesky_solve, columns_of, linear, wide_product
-from prunelab.models.batches import first_tensor, real_tokens, sample_count, without_padding
+from prunelab.models.batches import first_tensor, real_tokens, sample_count, sample_lengths, without_padding
 from prunelab.models.targets import Target, is_projection
 from prunelab.pruning.calibration.damping import cholesky, damped_correlation
 from prunelab.pruning.calibration.observation import Layout, gather, layer_rows, settled, watch_inputs
@@ -179,7 +179,7 @@ def _gather(
                     size = size.maximum(lacking.norm(dim=1, keepdim=True) / _LARGEST_ERROR)
                     rows, lacking = (rows / size).to(rows.dtype), lacking / size
                 pull += wide_product(columns_of(lacking), columns_of(rows), segment.compute.bf16)
-            statistics.add(rows)
+            statistics.add(rows, sample_lengths(batch, len(rows)))
     processes = segment.compute.processes
     statistics.sum_over(processes)
     processes.sum(pull)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from prunelab.compat.torch import write_count
 from prunelab.core.errors import InputError
-from prunelab.models.batches import real_tokens, without_padding
+from prunelab.models.batches import real_tokens, sample_lengths, without_padding
 from prunelab.models.kinds.bare import Bare, ProductWatch
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.recording import StopForward
@@ -102,7 +102,8 @@ def gather(segment: Segment, layout: Layout, needs: Need | Sequence[Need]) -> It
 
     def see(index: int, target: Target, inputs: Tensor) -> None:
         with segment.compute.full_precision():
-            statistics[target].add(layer_rows(segment, index, target, inputs))
+            rows = layer_rows(segment, index, target, inputs)
+            statistics[target].add(rows, sample_lengths(segment.batches[index], len(rows)))
 
     if any(target.watchable for target in statistics):
         for index in range(len(segment.batches)):

@@ -97,11 +97,13 @@ class InputStatistics:
         self._mirrored = True
         self._memo: dict[Hashable, Any] = {}
 
-    def add(self, rows: Tensor) -> None:
+    def add(self, rows: Tensor, lengths: Sequence[int] | None = None) -> None:
+        """`lengths` says how many of the vectors each sample has, if they are from several."""
         self.count += len(rows)
-        for kind in self._kinds if len(rows) else ():
-            term = kind.term(rows.to(torch.float32, copy=True))
-            self._sums[id(kind)] = kind.combine(self._sums[id(kind)], term) if id(kind) in self._sums else term
+        for kind in self._kinds:
+            for part in filter(len, rows.split(list(lengths)) if lengths and kind.by_sample else [rows]):
+                term = kind.term(part.to(torch.float32, copy=True))
+                self._sums[id(kind)] = kind.combine(self._sums[id(kind)], term) if id(kind) in self._sums else term
         if self._squares is not None:
             self._squares += rows.float().square().sum(0)
         if self._gram is not None:

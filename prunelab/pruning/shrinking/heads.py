@@ -18,7 +18,8 @@ _GROUPS = "num_key_value_heads"
 class Heads(Width):
     """Query heads come in groups that share keys and values. Whole groups go, and as many heads from each other.
 
-    All groups stay if blocks have different numbers of them, or use each other's keys and values.
+    All groups stay if blocks have different numbers of them, or use each other's keys and values. A config that
+    names no groups counts as one group that shares nothing.
     """
 
     name = "heads"
@@ -29,13 +30,13 @@ class Heads(Width):
         tied = f"a {config.model_type} config ties the number of heads to the hidden size, so it couldn't be loaded"
         if model.differs_by_layer("num_attention_heads"):
             raise UnavailableError("the number of heads differs from layer to layer")
-        if not self.readers or not (model.differs_by_layer(_GROUPS) or model.setting(_GROUPS)):
+        if not self.readers or not model.setting("num_attention_heads"):
             raise UnavailableError(tied)
         self.size = config.num_attention_heads
         self._spans = {reader.name: reader.shape[1] // self.size for reader in self.readers}
         self._groups_in = {reader.name: self._stated_groups(reader) for reader in self.readers}
         self.groups = math.lcm(*self._groups_in.values())
-        self._keeps_groups = model.differs_by_layer(_GROUPS) or bool(model.setting("num_kv_shared_layers"))
+        self._keeps_groups = not model.setting(_GROUPS) or bool(model.setting("num_kv_shared_layers"))
         self._fewest_groups = self.groups if self._keeps_groups else 1
         states_size = model.differs_by_layer("head_dim") or model.setting("head_dim")
         self._head_size = {} if states_size else {"head_dim": self.span(self.readers[0])}
@@ -61,7 +62,7 @@ class Heads(Width):
     def _stated_groups(self, reader: Target) -> int:
         model = self.model
         if not model.differs_by_layer(_GROUPS):
-            return model.setting(_GROUPS)
+            return model.setting(_GROUPS) or 1
         index = next(index for index, block in enumerate(model.blocks) if reader.module in block.modules())
         return getattr(model.config.per_layer_config[index], _GROUPS)
 

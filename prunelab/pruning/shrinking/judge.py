@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from prunelab.compat.overrides import overridden
 from prunelab.compat.torch import tree_map_only
-from prunelab.models.batches import divisible, main_input, pieces, tensors_in
+from prunelab.models.batches import concatenated, divisible, main_input, pieces, tensors_in
 from prunelab.pruning.learning.inputs import token_count
 from prunelab.pruning.learning.teacher import Teacher, TeacherOutputs
 from prunelab.pruning.shrinking.base import ShrinkingContext
@@ -72,10 +71,8 @@ def _joined(samples: list[Any]) -> list[Any]:
         last = batches[-1] if batches else None
         if last is None or not _can_join(last, sample) or token_count(last) + token_count(sample) > 4 * _JUDGED_LENGTH:
             batches.append(sample)
-        elif isinstance(sample, Tensor):
-            batches[-1] = torch.cat([last, sample])
         else:
-            batches[-1] = {key: torch.cat([last[key], sample[key]]) for key in sample}
+            batches[-1] = concatenated([last, sample])
     return batches
 
 

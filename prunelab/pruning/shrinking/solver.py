@@ -19,8 +19,9 @@ from prunelab.models.targets import Target
 from prunelab.pruning.calibration.dense_targets import aim_at_dense
 from prunelab.pruning.calibration.importance import Importance, measure_importance
 from prunelab.pruning.calibration.observation import gather, trace
+from prunelab.pruning.calibration.rarity import SAMPLE_ENERGY, unseen_energy
 from prunelab.pruning.calibration.segments import IsolatedBlock, Segment
-from prunelab.pruning.calibration.statistics import InputStatistics, Statistic
+from prunelab.pruning.calibration.statistics import InputStatistics, Need, Statistic
 from prunelab.pruning.journal import Journal
 from prunelab.pruning.masks import Masks
 from prunelab.pruning.methods.unit_method import UnitMethod
@@ -197,7 +198,7 @@ class Solver:
         if self.hidden:
             self.hidden.zero(vectors, self.kept)
         layout = trace(segment, self._parts(segment))
-        for problem in (each for _, problems in aim_at_dense(segment, layout) for each in problems):
+        for problem in (each for _, problems in aim_at_dense(segment, layout, [SAMPLE_ENERGY]) for each in problems):
             target, aim, inputs = problem.target, problem.aim().float(), problem.inputs
             with timing(self.context.seconds, "prune"):
                 refit(target, aim, inputs, self._columns(target, aim, inputs))
@@ -223,7 +224,9 @@ class Solver:
         return parts
 
     def _slice(self, segment: Segment) -> None:
-        needs = Statistic.INPUT_GRAM if self.context.ranking == "error" else Statistic.INPUT_NORM
+        needs: list[Need] = [Statistic.INPUT_NORM]
+        if self.context.ranking == "error":
+            needs = [Statistic.INPUT_GRAM, SAMPLE_ENERGY]
         for target, inputs in gather(segment, trace(segment, self._parts(segment)), needs):
             survivors = self._columns(target, target.matrix().float(), inputs)
             zeroed = torch.zeros_like(target.matrix())  # so that the next block is ranked on what it will really get
@@ -239,7 +242,8 @@ class Solver:
             return unit.features(part, self.kept[part.name][index * staying :][:staying])
         if self.context.ranking == "error":
             going = unit.count_in(part) - staying
-            scores = removal_costs(aim, inputs, self.importance.of_layer(part), unit.span(part), going)
+            unseen = 0.0 if part.routed else unseen_energy(inputs)  # an expert can't tell its tokens' samples apart
+            scores = removal_costs(aim, inputs, self.importance.of_layer(part), unit.span(part), going, unseen)
         else:
             scores = unit.sum_inputs(part, inputs.norm.square())
         self._by_part[part.name][index] = self._picked(part, scores)
