@@ -31,7 +31,8 @@ def bench_generation(options: Namespace, device: torch.device) -> None:
         before = _memory(device)
         network, runtime = open_generator(name, wanted, device, dtype)
         check_context(network, shape[1], options.max_new_tokens)
-        prompts = torch.randint(network.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)
+        vocabulary = network.config.get_text_config().vocab_size
+        prompts = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)).to(device)
         time_generation(network, prompts, 2)  # which also reads mapped weights in
         timers.append((network, prompts))
         shown = runtime if runtime == "sparse" else f"dense, {str(network.dtype).removeprefix('torch.')}"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from prunelab.bench.speed import setting_of
 from prunelab.core.errors import InputError, check_at_least, first_line
 from prunelab.core.progress import say
 from prunelab.export.loading import export_in, find_packed, load
@@ -85,7 +86,7 @@ def _has_fast_kernels(device: torch.device) -> bool:
 
 
 def check_context(network: Any, prompt: int, new: int) -> None:
-    context = getattr(getattr(network, "config", None), "max_position_embeddings", None)
+    context = setting_of(network, "max_position_embeddings", 0)
     if context and prompt + new > context:
         raise InputError(
             f"The prompt's {prompt} tokens and {new} new ones don't fit in the model's context of {context}. "

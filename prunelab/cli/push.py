@@ -14,6 +14,7 @@ from prunelab.compat.torch import tree_leaves
 from prunelab.core.errors import ExportError, InputError, first_line, some
 from prunelab.core.files import files_in
 from prunelab.core.progress import say
+from prunelab.export.additions import without_text
 from prunelab.export.card import BASE_CARD, CARD, card_text, licence_files
 from prunelab.export.checksums import is_damaged
 from prunelab.export.formats import PATHS
@@ -76,7 +77,9 @@ def _files(folder: RunFolder, formats: list[str] | None) -> dict[str, Path | byt
     for name, file in files.items():
         if PurePosixPath(name).name == MANIFEST and isinstance(file, Path):
             files[name] = _public_manifest(file)
-    files |= {file.name: file for file in (*licence_files(folder.export), *folder.export.glob(BASE_CARD))}
+    terms = [*licence_files(folder.export), *folder.export.glob(BASE_CARD)]  # which go with every format
+    written = result.export.get("sha256", {}).get("safetensors")
+    files |= {file.name: file for file in terms if written is None or f"{EXPORT_FOLDER}/{file.name}" in written}
     card = folder.export / CARD
     if (read_manifest(folder.export) or {}).get("has_card") and card.exists():
         return files | {name: card for name in (CARD, *files) if PurePosixPath(name).name == CARD}  # as it was edited
@@ -87,12 +90,13 @@ def _files(folder: RunFolder, formats: list[str] | None) -> dict[str, Path | byt
 
 def _public_manifest(file: Path) -> Path | bytes:
     """The arguments of a network's class may name the user's files, which are of no use to others either."""
-    manifest = json.loads(file.read_bytes())
+    stored = json.loads(file.read_bytes())
+    manifest = stored | ({"additions": without_text(stored["additions"])} if stored.get("additions") else {})
     texts = [value for value in tree_leaves(manifest.get("network")) if isinstance(value, str)]
-    if all(public_name(text) == text for text in texts if "/" in text):
-        return file
-    say(f"The network's arguments name your files, so they stay out of {MANIFEST}. Others must pass `network` to load.")
-    return json.dumps(manifest | {"network": None}, indent=2).encode()
+    if not all(public_name(text) == text for text in texts if "/" in text):
+        say(f"The network's arguments name your files, so {MANIFEST} omits them. Others must pass `network` to load.")
+        manifest["network"] = None
+    return file if manifest == stored else json.dumps(manifest, indent=2).encode()
 
 
 def _upload(files: dict[str, Path | bytes], name: str, is_public: bool, overwrites: bool) -> str:

@@ -64,7 +64,7 @@ class Subject:
         if run:
             model["revision"] = None
             _check_inputs(cli, run, self.data)
-            model["tokenizer"] = None if run.result.protocol.get("cuts_vocabulary") else model["tokenizer"]
+        self._has_new_tokenizer = bool(self.recorded.get("cuts_vocabulary"))
         self.trainer = _lone_trainer(options)
         self._model, self.trusts_code = model, model["trust_remote_code"]
 
@@ -80,7 +80,8 @@ class Subject:
     def open(self, network: Any) -> PrunableModule:
         """That network, with the other settings of the `model` section."""
         model = self._model | {"network": network}
-        if network != self._model["network"] and read_manifest(Path(network)):  # an export has the one that fits it
+        is_own = network == self._model["network"]
+        if self._has_new_tokenizer if is_own else read_manifest(Path(network)):  # an export has the one that fits it
             model["tokenizer"] = None
         with trusting(self.trusts_code):
             keys = ("network", "task", "dtype", "revision", "tokenizer", "labels", "trust_remote_code")

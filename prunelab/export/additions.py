@@ -22,7 +22,15 @@ def describe_additions(network: nn.Module) -> dict[str, Any] | None:
     if not isinstance(network, Extended):
         return None
     kind = next(name for name, cls in _KINDS.items() if isinstance(network.extension, cls))
-    return {"kind": kind, "settings": asdict(network.extension)}  # type: ignore[call-overload]
+    return without_text({"kind": kind, "settings": asdict(network.extension)})  # type: ignore[call-overload]
+
+
+def without_text(description: dict[str, Any]) -> dict[str, Any]:
+    """The text that a prompt began as is the user's, and its trained embeddings load without it."""
+    settings = description["settings"]
+    return (
+        description | {"settings": settings | {"init": "random", "text": None}} if settings.get("text") else description
+    )
 
 
 def save_additions(network: Extended, folder: Path) -> None:

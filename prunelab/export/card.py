@@ -18,6 +18,7 @@ CARD, BASE_CARD = "README.md", "README.base.md"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 _INHERITED_KEYS = (*LICENCE_KEYS, "language", "pipeline_tag", "library_name")
 _TAG = "prunelab"
+_TERMS = re.compile(r"(?i)licen[cs]e|copying|notice")
 _HUB_NAME = re.compile(r"[\w][\w.-]*/[\w.-]+")
 _INCIDENTAL = ("calibration_precision", "optional", "lr_schedule")
 
@@ -47,7 +48,7 @@ def is_our_card(card: Path) -> bool:
 
 
 def licence_files(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if re.match(r"(?i)licen[cs]e|copying|notice", file.name))
+    return sorted(file for file in folder.iterdir() if _TERMS.match(file.name) and file.is_file())
 
 
 def write_card(folder: Path, base: str | None, figures: CardFigures) -> None:

@@ -24,6 +24,7 @@ _FOLDERS = ("[0-9]_[A-Z]*", "*tokenizer*", "*processor*", "*chat_templates")  # 
 _TOKENIZER = (
     *("tokenizer*.json", "tokenizer.model*", "*_tokens*.json", "*chat_template*"),
     *("vocab*.json", "vocab.txt", "vocab.bpe", "merges.txt", "*.model", "*.spm"),
+    *("tekken*.json", "*.tiktoken", "unigram.json"),
 )
 _DENSE_WEIGHTS = re.compile(
     r"(model|weights|consolidated|packed|checkpoint|^ema).*\.(safetensors|bin|pth?|h5|msgpack|ot|npz)(\.index.*\.json)?$"
@@ -32,7 +33,7 @@ _DENSE_WEIGHTS = re.compile(
 _TRAINING_STATE = re.compile(r"^(optimizer|scheduler|scaler|rng_state|training_args|trainer_state|events\.out)")
 # A local folder may also hold the user's data and notes, so only these are taken from it.
 _USUAL = (
-    *("*config*.json", "config.y*ml", "modules.json", "params.json", "normalizer.json", "*.tiktoken", "*.jinja"),
+    *("*config*.json", "config.y*ml", "modules.json", "params.json", "normalizer.json", "*.jinja"),
     *("readme*", "licen[cs]e*", "copying*", "notice*", "*use_policy*", "citation*", "code_of_conduct*", "security.md"),
     *("*.safetensors", "*_linear.pt"),
 )

@@ -74,8 +74,9 @@ class Formats:
 
     def fault_in_plan(self, network: nn.Module) -> str | None:
         """Why a smaller model couldn't be written, if it couldn't."""
-        setting = unfit_setting(network) if "gguf" in self.names else None
-        return setting and f"export.formats has gguf, which can't express a model with {setting}"
+        name = next((name for name in self.names if name in ("gguf", "imatrix")), None)
+        setting = unfit_setting(network) if name else None
+        return setting and f"export.formats has {name}, which can't express a model with {setting}"
 
     def check_room(self, run: Path, exports: Exports) -> None:
         for name in self.names:

@@ -133,7 +133,11 @@ class Source:
 def public_name(name: str) -> str:
     """A hub model's name, or the last part of a path, since the rest may say who and where the user is."""
     is_path = Path(name).exists() or name.count("/") > 1 or name.startswith(("~", ".", "/"))
-    return Path(name).expanduser().absolute().name if is_path else name
+    if not is_path:
+        return name
+    path = Path(name).expanduser().absolute()
+    is_in_run = path.is_dir() and (path.parent / "result.json").is_file()  # where every model is called `model`
+    return path.parent.name if is_in_run else path.name
 
 
 def stored_tensors(folder: Path) -> Stored:

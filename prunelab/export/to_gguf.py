@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from prunelab.core.errors import ExportError, InputError, first_line, required
 from prunelab.core.grids import CHANCE_ZEROS, GRIDS, GROUP
 from prunelab.core.paging import VALUES_AT_ONCE, page_out
-from prunelab.export.card import CARD, LICENCE_KEYS, metadata_of
+from prunelab.export.card import CARD, LICENCE_KEYS, is_our_card, metadata_of
 from prunelab.export.gguf_architectures import add_shape, architecture_of, named_tensors
 from prunelab.export.gguf_vocabulary import add_vocabulary, splitting_rule, strips_spaces
 from prunelab.export.loading import load_paged
@@ -94,7 +94,9 @@ def _type_of_embedding(tensor: Tensor) -> str:
 
 def _add_description(writer: Any, source: Path, architecture: str, strips_as_phi3: bool) -> None:
     """The name, the base model, and the licence that the model's card states."""
-    base = ((read_manifest(source) or {}).get("origin") or {}).get("name")
+    card = metadata_of(source / CARD)
+    published = card.get("base_model") if is_our_card(source / CARD) else None
+    base = published if isinstance(published, str) else ((read_manifest(source) or {}).get("origin") or {}).get("name")
     name = f"{(base or architecture).rpartition('/')[2]} pruned"
     # llama.cpp applies Phi-3's rules for spaces to any model that is named so, and to no other.
     name = re.sub(r"(?i)(phi)-?(3)", r"\1 \2", name)
@@ -105,7 +107,6 @@ def _add_description(writer: Any, source: Path, architecture: str, strips_as_phi
         if "/" in base:
             writer.add_base_model_organization(0, base.partition("/")[0])
             writer.add_base_model_repo_url(0, f"https://huggingface.co/{base}")
-    card = metadata_of(source / CARD)
     for key in LICENCE_KEYS:
         value = card.get(key)
         if value:

@@ -1,6 +1,6 @@
 """Prefix tuning and prompt tuning, through peft."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -95,8 +95,9 @@ class PromptTuning(_VirtualTokens):
         text: With init: text. Its tokens are repeated or cut to `length`.
     """
 
-    init: PromptStart = "vocabulary"
-    text: str | None = None
+    # An export doesn't have the text, and goes on training under the config that made it.
+    init: PromptStart = field(default="vocabulary", compare=False)
+    text: str | None = field(default=None, compare=False, metadata={"private": True})
 
     default_learning_rate = 1e-2
 

@@ -9,6 +9,7 @@ from prunelab.compat.torch import tree_leaves, tree_map
 _NAMING = re.compile(r"_token_(ids?|index)$|^(bos|eos|pad|unk|mask)_(index|id)$|^(lang|task)_to_id$")
 _BANNING = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 _FORCING = "forced_decoder_ids"  # pairs of a position and an id
+_BIASING = "sequence_bias"  # pairs of some ids and a number
 
 
 def configs_of(model: Any) -> Iterator[Any]:
@@ -32,7 +33,7 @@ def ids_in(config: Any) -> set[int]:
 
 
 def renumbered(config: Any, new_ids: Mapping[int, int]) -> dict[str, Any]:
-    """The changes to a config. A ban on a token that is gone is dropped."""
+    """The changes to a config. A ban or a bias on a token that is gone is dropped."""
 
     def new(value: Any) -> Any:
         return new_ids.get(value, value) if type(value) is int else value
@@ -43,6 +44,9 @@ def renumbered(config: Any, new_ids: Mapping[int, int]) -> dict[str, Any]:
             changes[key] = tree_map(new, value)
         elif key in _BANNING and value:
             changes[key] = tree_map(new, [each for each in value if new_ids.keys() >= set(tree_leaves(each))]) or None
+        elif key == _BIASING and value:
+            pairs = value.items() if isinstance(value, dict) else value
+            changes[key] = [[list(map(new, ids)), bias] for ids, bias in pairs if new_ids.keys() >= set(ids)] or None
         elif key == _FORCING and value:
             changes[key] = [[position, new(token)] for position, token in value]
     return {key: value for key, value in changes.items() if value != vars(config)[key]}

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from prunelab.core.errors import plain_fields, plain_number
@@ -12,8 +13,9 @@ from prunelab.stages.base import Sections, Stage
 
 
 def arguments_of(instance: Any) -> dict[str, Any]:
-    """Those of its constructor that it keeps under the same names."""
-    names = inspect.signature(type(instance)).parameters
+    """Those of its constructor that it keeps under the same names. Fields marked as private could end up in a card."""
+    private = {each.name for each in fields(instance) if each.metadata.get("private")} if is_dataclass(instance) else ()
+    names = [name for name in inspect.signature(type(instance)).parameters if name not in private]
     return {name: value for name, value in getattr(instance, "__dict__", {}).items() if name in names}
 
 

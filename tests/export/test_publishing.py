@@ -69,6 +69,19 @@ def test_a_private_runs_card_has_no_scores(fit):
     assert "Perplexity" not in text
 
 
+def test_the_text_that_a_prompt_began_as_is_in_no_exported_file(fit):
+    flags = ["--model.finetune=PromptTuning", "--model.finetune.init=text", "--model.finetune.text=be acme, bi"]
+    run = fit(*flags, "--model.finetune.length=4")
+    assert not [file for file in (run.folder / "model").rglob("*.*") if b"acme" in file.read_bytes()]
+    fit(*flags, "--model.finetune.length=4", "--model.network=out", "--pruning.sparsity=0", name="further")
+
+
+def test_a_model_in_a_runs_folder_goes_by_the_runs_name(fit):
+    fit("--pruning.sparsity=0", name="tuned")
+    run = fit("--model.network=tuned/model", "--trainer.max_steps=0")
+    assert "The base model is tuned." in (run.folder / "model/README.md").read_text()
+
+
 def test_a_model_saved_from_python_has_a_card(tmp_path):
     prune(network := tiny_lm(), Magnitude(), 0.25)
     save(network, tmp_path / "out")
@@ -77,14 +90,17 @@ def test_a_model_saved_from_python_has_a_card(tmp_path):
 
 def test_push_makes_a_private_repository_of_what_the_run_wrote(fit, command, base, hub):
     run = fit(base, "--trainer.max_steps=0", "--export.formats=[packed]")
-    (run.folder / "model/notes.txt").write_text("Not for others.")
+    (run.folder / "model/licenses").mkdir()
+    for name in ("notes.txt", "license_keys.txt", "licenses/seats.txt"):
+        (run.folder / "model" / name).write_text("Not for others.")
     pushed = command("push", "out", "team/small")
     assert pushed.status == 0, pushed.err
     assert "which is private" in pushed.out
     assert "notes.txt" in pushed.err
     assert hub["team/small"]["private"]
     files = hub["team/small"]["files"]
-    assert not {"notes.txt", "result.json", "config.yaml"} & files.keys()
+    assert not {"result.json", "config.yaml"} & files.keys()
+    assert b"Not for others." not in files.values()
     for name, content in files.items():
         Path("fetched", name).parent.mkdir(parents=True, exist_ok=True)
         Path("fetched", name).write_bytes(content)

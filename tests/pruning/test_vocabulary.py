@@ -93,6 +93,7 @@ def test_the_users_text_keeps_its_tokens_and_its_logits(old, tied, tmp_path):
     dense = model_for(old, tie_word_embeddings=tied)
     network = deepcopy(dense)
     network.generation_config.suppress_tokens = [old.convert_tokens_to_ids(old.tokenize(OTHER)[1]), old.pad_token_id]
+    network.generation_config.sequence_bias = [[[old.pad_token_id], -5.0]]
     options = {"calibration": [torch.tensor([old(OWN).input_ids])[:, i:][:, :8] for i in range(0, 400, 8)]}
     report = prune(network, pattern="vocabulary", sparsity=0.05, tokenizer=old, calibration_samples=1, **options)
     save(network, tmp_path / "out")
@@ -107,6 +108,7 @@ def test_the_users_text_keeps_its_tokens_and_its_logits(old, tied, tmp_path):
     for config in (loaded.config, loaded.generation_config):
         assert new.convert_ids_to_tokens([config.bos_token_id, config.eos_token_id]) == ["<s>", "</s>"]
     assert loaded.generation_config.suppress_tokens[-1] == new.pad_token_id
+    assert loaded.generation_config.sequence_bias == [[[new.pad_token_id], -5.0]]
     assert after[0, 0] == new.bos_token_id != old.bos_token_id
 
 
@@ -200,6 +202,27 @@ def test_a_run_scores_the_same_text_before_and_after(fit, source, limit):
     assert "Perplexity" not in run.out
     later = fit("--model.network=out", "--trainer.max_steps=0", name="later")
     assert "dense" not in later.result["metrics"]
+
+
+def test_no_file_of_the_old_tokenizer_is_exported(fit, source):
+    old = ["tekken.json", "unigram.json", "cl100k.tiktoken"]
+    hub_folder = Path("models--team--source/snapshots/0")  # all of whose files are public
+    shutil.copytree("source", hub_folder)
+    for name in old:
+        (hub_folder / name).write_text("{}")
+    run = fit(*source, f"--model.network={hub_folder}", "--pruning.sparsity=null", "--trainer.max_steps=0")
+    assert not [name for name in old if (run.folder / "model" / name).exists()]
+
+
+@pytest.mark.slow
+def test_bench_gives_the_dense_model_the_tokenizer_that_the_run_named(fit, command, source):
+    Path("apart").mkdir()
+    for file in Path("source").glob("tokenizer*"):
+        file.rename("apart" / Path(file.name))
+    run = fit(*source, "--model.tokenizer=apart", "--pruning.sparsity=null", "--trainer.max_steps=0")
+    outcome = command("bench", "out", "--data.test=test.txt", "--rounds=2", "--no_controls")
+    assert outcome.status == 0, outcome.err
+    assert f"{run.result['metrics']['dense']['bits_per_byte']:.3f}" in outcome.out
 
 
 @pytest.mark.slow
