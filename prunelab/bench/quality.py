@@ -100,7 +100,7 @@ class Scoring:
                 raise InputError(f"{contender.name} has no head for these labels.")
             check_fit(store, task, next(iter(batches)))
             contender.figures |= score(store, task, batches, compared, bar=bar, token_bytes=token_bytes(tokenizer))
-        contender.figures |= {} if open_module or isinstance(task, Imitation) else {KL: 0.0}
+        contender.figures |= {} if open_module or task.holds_dense else {KL: 0.0}
         return tokenizer
 
     def _same_or(self, tokenizer: Any) -> Any:

@@ -26,7 +26,6 @@ from prunelab.core.errors import InputError, check_at_least, check_choice, check
 from prunelab.core.notes import note
 from prunelab.core.paging import trim_heap
 from prunelab.core.progress import say, timing
-from prunelab.evaluation.sentences import Imitation
 from prunelab.finetune.base import Finetune
 from prunelab.finetune.privacy import Privacy
 from prunelab.finetune.recompute import recompute_blocks
@@ -260,7 +259,7 @@ def workload_of(trainer: Trainer, module: PrunableModule, batch: Any, process: i
         process,
         stages=masking.stage_list if masking else None,
         distillation=module.recipe.distillation,
-        keeps_dense=module.keeps_dense or isinstance(module.task, Imitation),
+        keeps_dense=module.keeps_dense or (module.task is not None and module.task.holds_dense),
         private=module.recipe.privacy is not None,
         in_training=masking.stage_list.steered if masking and masking.policies else None,
         shards=trainer.world_size if isinstance(trainer.strategy, ModelParallelStrategy) else 1,

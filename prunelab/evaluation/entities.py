@@ -58,10 +58,7 @@ class TokenClassification(Classification):
         tags = network.config.id2label.values()
         return {"f1": EntityF1()} if any(str(tag).startswith(("B-", "I-")) for tag in tags) else {}
 
-    def sequences(self, network: Any, batch: Any) -> tuple[list[Any], list[Any]]:
-        return self.sentences(network, batch, *self.predict(network, batch))
-
-    def sentences(self, network: Any, batch: Any, outputs: Tensor, labels: Tensor) -> tuple[list[Any], list[Any]]:
+    def sequences_from(self, network: Any, batch: Any, outputs: Tensor, labels: Tensor) -> tuple[Any, Any]:
         """The rows of `predict` as each sentence's predicted and true tags."""
         padded: Any = find_labels(batch)
         lengths, names = (padded != IGNORED).sum(1).tolist(), network.config.id2label

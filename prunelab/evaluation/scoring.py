@@ -18,9 +18,7 @@ from prunelab.core.errors import InputError, first_line
 from prunelab.core.precision import FastProducts, ieee_products, is_out_of_memory
 from prunelab.evaluation.by_blocks import Bar, in_groups, with_blocks_run_ahead
 from prunelab.evaluation.causal_lm import CausalLM, check_causal
-from prunelab.evaluation.entities import TokenClassification
 from prunelab.evaluation.metrics import BitsPerByte, WeightedMean
-from prunelab.evaluation.sentences import Imitation
 from prunelab.evaluation.supervised import find_labels, is_unlabelled
 from prunelab.evaluation.task import Task
 from prunelab.evaluation.window_losses import WindowLosses
@@ -60,7 +58,7 @@ class Scorer:
     ) -> None:
         self.task = task
         self.processes = processes
-        self.dense = None if isinstance(task, Imitation) else dense  # which has its own measure of agreement
+        self.dense = None if task.holds_dense else dense
         means = device if device.type == "cuda" else "cpu"  # not every accelerator has float64
         self.loss = WeightedMean().to(means)
         self.divergence = WeightedMean().to(means)
@@ -96,11 +94,7 @@ class Scorer:
             self.windows.add_batch(batch, token_losses)
         if self.prepare(network):
             with FastProducts():
-                found, wanted = (
-                    self.task.sentences(network, batch, outputs, labels)  # it came in one part, so needn't run again
-                    if type(self.task) is TokenClassification
-                    else self.task.sequences(network, batch)
-                )
+                found, wanted = self.task.sequences_from(network, batch, outputs, labels)
             for metric in self.sequence_metrics.values():
                 metric.update(found, wanted)
 

@@ -24,6 +24,7 @@ class Imitation(Task):
     is_first: Whether that is the first dense model. Agreement with any other isn't reported.
     """
 
+    holds_dense = True
     takes_pairs: ClassVar[bool]
     settings: TextSettings
 
@@ -44,8 +45,8 @@ class Imitation(Task):
         with torch.no_grad(), without_cache(self._dense):
             return outputs, self.outputs(self._dense.to(outputs.device), batch.get(DENSE_INPUTS, batch)).float()
 
-    def sequences(self, network: nn.Module, batch: Any) -> tuple[Any, Any]:
-        return self.outputs(network, batch), read_places(batch[PLACES])
+    def sequences_from(self, network: nn.Module, batch: Any, outputs: Tensor, labels: Tensor) -> tuple[Any, Any]:
+        return outputs, read_places(batch[PLACES])
 
     def dense_error(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:
         return self.loss(outputs, dense_outputs)

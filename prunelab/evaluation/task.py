@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -14,7 +14,13 @@ from prunelab.models.modes import evaluating, without_cache
 
 
 class Task(ABC):
-    """Turns a batch into predictions, and predictions into a loss and metrics."""
+    """Turns a batch into predictions, and predictions into a loss and metrics.
+
+    Attributes:
+        holds_dense: Whether it has a dense model of its own, and measures the agreement with that itself.
+    """
+
+    holds_dense: ClassVar[bool] = False
 
     @abstractmethod
     def predict(self, network: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
@@ -35,6 +41,10 @@ class Task(ABC):
     def sequences(self, network: nn.Module, batch: Any) -> tuple[list[Any], list[Any]]:
         """What the network makes of each example, and what it should."""
         return [], []
+
+    def sequences_from(self, network: nn.Module, batch: Any, outputs: Tensor, labels: Tensor) -> tuple[Any, Any]:
+        """`sequences`, given what `predict` returned, which may spare running the network again."""
+        return self.sequences(network, batch)
 
     def dense_error(self, outputs: Tensor, dense_outputs: Tensor) -> Tensor:
         """What distillation lowers, where the labels aren't classes."""
