@@ -42,7 +42,8 @@ def two_languages(data: Path, output: Path) -> None:
 def classifier(data: Path, output: Path) -> list[str]:
     flags = [f"--model.network={CLASSIFIER}", "--data=TextClassificationData", ONNX]
     flags += [f"--data.train={data / 'sst2' / 'train-part.tsv'}", f"--data.test={data / 'sst2' / 'validation.tsv'}"]
-    smaller = ["--shrink.macs=0.47", "--pruning.calibration_samples=1024", "--pruning.dense_targets=true"]
+    smaller = ["--shrink.macs=0.47", "--pruning.calibration_samples=1024"]
+    smaller += ["--pruning.dense_targets=true", "--pruning.weigh_outputs=true"]
     smaller += ["--model.distillation.weight=0.9", "--model.distillation.temperature=4", "--model.learning_rate=2e-5"]
     metrics = fit(output, "classifier", *flags, *smaller, "--trainer.max_epochs=1")["metrics"]
     print_header("Model", "Right answers")
