@@ -23,7 +23,7 @@ def test_nothing_is_unseen_where_every_sample_fires_alike():
 
 def test_inputs_that_one_sample_each_has_fired_say_how_much_is_unseen():
     """Each has 2 * 2 from its one sample, where four even samples would each give a quarter of that."""
-    assert unseen(2 * torch.eye(4), [1] * 4) == pytest.approx(3 * (4 - 1))
+    assert unseen(2 * torch.eye(4), [1] * 4) == pytest.approx(10 * (4 - 1))
 
 
 @pytest.mark.parametrize("refit", [True, False])
@@ -31,10 +31,10 @@ def test_inputs_that_one_sample_each_has_fired_say_how_much_is_unseen():
 @torch.no_grad()
 def test_strong_neurons_for_topics_that_calibration_lacks_stay(batch_size, refit):
     """Neuron t fires for token t. Each text repeats one of the first 12 tokens, whose neurons do the least."""
-    network = tiny_lm("gpt2", vocab_size=16, hidden_size=32, n_inner=16, num_hidden_layers=1)
-    block, axes = network.transformer.h[0], torch.eye(32)
-    network.transformer.wte.weight.copy_(axes[:16])
-    network.transformer.wpe.weight.zero_()
+    network = tiny_lm("gpt2", vocab_size=16, hidden_size=32, n_inner=16, num_hidden_layers=1).transformer
+    block, axes = network.h[0], torch.eye(32)
+    network.wte.weight.copy_(axes[:16])
+    network.wpe.weight.zero_()
     block.attn.c_proj.weight.zero_()
     block.mlp.c_fc.weight.copy_(axes[:, :16])
     block.mlp.c_fc.bias.fill_(-3)

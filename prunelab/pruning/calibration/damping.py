@@ -25,14 +25,14 @@ def enough_damping(inputs: "InputStatistics", damping: float) -> float:
     return damping
 
 
-def damped_correlation(inputs: "InputStatistics", damping: float, floor: float = 0.0) -> tuple[Tensor, Tensor]:
+def damped_correlation(inputs: "InputStatistics", damping: float) -> tuple[Tensor, Tensor]:
     """Return C and s, where C has a unit diagonal and sCs is XᵀX plus a ridge.
 
-    Each input's ridge is `damping` times the sum of its own energy and the median one, plus `floor`. The median
-    protects features that are rare in the calibration data.
+    Each input's ridge is `damping` times the sum of its own energy and the median one. The median protects features
+    that are rare in the calibration data.
     """
     energy = inputs.gram.diagonal()
-    scale = (energy + damping * (energy + energy.median()) + floor).clamp(min=1e-12 * float(energy.max())).sqrt()
+    scale = (energy + damping * (energy + energy.median())).clamp(min=1e-12 * float(energy.max())).sqrt()
     return (inputs.gram / scale).div_(scale[:, None]).fill_diagonal_(1), scale
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prunelab.pruning.calibration.statistics import InputStatistics, InputSum
 
-_WEIGHT = 3  # the best on held-out photographs for a ViT, where anything up to three times as much did nearly as well
+_WEIGHT = 10  # a ViT did better on held-out photographs with this than with 3
 _MOST_FROM_ONE = 10  # median energies, so that a few massive activations don't speak for all
 
 
@@ -34,3 +34,8 @@ def unseen_energy(inputs: InputStatistics) -> float:
     if_even = total * from_one[-1] / total[-1]
     excess = (from_one - if_even)[:-1].clamp(0, _MOST_FROM_ONE * float(total[:-1].median()))
     return _WEIGHT * float(excess.mean())
+
+
+def credit_unseen(inputs: InputStatistics) -> None:
+    """For statistics that no other layer shares."""
+    inputs.gram.diagonal().add_(unseen_energy(inputs))

@@ -26,16 +26,13 @@ def refit(target: Target, aim: Tensor, inputs: InputStatistics, columns: list[in
     target.assign(solved * (target.matrix() != 0))  # earlier zeros stay zero
 
 
-def removal_costs(
-    aim: Tensor, inputs: InputStatistics, outputs: Tensor | None, span: int, going: int, unseen: float = 0.0
-) -> Tensor:
+def removal_costs(aim: Tensor, inputs: InputStatistics, outputs: Tensor | None, span: int, going: int) -> Tensor:
     """The error that removing each run of `span` inputs leaves, once the others have made up for it.
 
     Single inputs are removed a few at a time, as in ZipLM (Kurtic et al., 2023), since one that has a stand-in
-    is only cheap while that other stays. Those that went cost minus infinity. `outputs` weighs the errors, and
-    `unseen` is an energy that every input is taken to have beyond its own.
+    is only cheap while that other stays. Those that went cost minus infinity. `outputs` weighs the errors.
     """
-    correlation, scale = damped_correlation(inputs, enough_damping(inputs, DAMPING), unseen)
+    correlation, scale = damped_correlation(inputs, enough_damping(inputs, DAMPING))
     inverse, weight = cholesky_inverse(cholesky(inputs, correlation)), aim * scale
     if outputs is not None:
         weight = outputs.sqrt()[:, None] * weight if outputs.ndim == 1 else torch.linalg.cholesky(outputs).T @ weight

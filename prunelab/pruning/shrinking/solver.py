@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from prunelab.core.distributed import Tensors
 from prunelab.core.notes import note
 from prunelab.core.progress import timing
+from prunelab.models.sampling import writes_text
 from prunelab.models.scope import find_scope
 from prunelab.models.targets import Target
 from prunelab.pruning.calibration.dense_targets import aim_at_dense
 from prunelab.pruning.calibration.importance import Importance, measure_importance
 from prunelab.pruning.calibration.observation import gather, trace
-from prunelab.pruning.calibration.rarity import SAMPLE_ENERGY, unseen_energy
+from prunelab.pruning.calibration.rarity import SAMPLE_ENERGY, credit_unseen
 from prunelab.pruning.calibration.segments import IsolatedBlock, Segment
 from prunelab.pruning.calibration.statistics import InputStatistics, Need, Statistic
 from prunelab.pruning.journal import Journal
@@ -94,6 +95,9 @@ class Solver:
         self._writers = self.experts.writers() if self.experts else {}
         self._by_part: dict[str, dict[int, list[int]]] = defaultdict(dict)
         self.importance, self._differs = Importance(), bool(widths or self.hidden or self.experts)
+        # A language model has a prediction for every token, and allowing for unseen samples made it worse.
+        allows_for_unseen = widths and self.context.ranking == "error" and not writes_text(self.context.store.network)
+        self._rarity: list[Need] = [SAMPLE_ENERGY] if allows_for_unseen else []
 
     def solve(self) -> Kept:
         context = self.context
@@ -198,7 +202,8 @@ class Solver:
         if self.hidden:
             self.hidden.zero(vectors, self.kept)
         layout = trace(segment, self._parts(segment))
-        for problem in (each for _, problems in aim_at_dense(segment, layout, [SAMPLE_ENERGY]) for each in problems):
+        for problem in (each for _, problems in aim_at_dense(segment, layout, self._rarity) for each in problems):
+            self._allow_for_unseen(problem.target, problem.inputs)
             target, aim, inputs = problem.target, problem.aim().float(), problem.inputs
             with timing(self.context.seconds, "prune"):
                 refit(target, aim, inputs, self._columns(target, aim, inputs))
@@ -224,14 +229,18 @@ class Solver:
         return parts
 
     def _slice(self, segment: Segment) -> None:
-        needs: list[Need] = [Statistic.INPUT_NORM]
-        if self.context.ranking == "error":
-            needs = [Statistic.INPUT_GRAM, SAMPLE_ENERGY]
-        for target, inputs in gather(segment, trace(segment, self._parts(segment)), needs):
+        kind = Statistic.INPUT_GRAM if self.context.ranking == "error" else Statistic.INPUT_NORM
+        for target, inputs in gather(segment, trace(segment, self._parts(segment)), [kind, *self._rarity]):
+            self._allow_for_unseen(target, inputs)
             survivors = self._columns(target, target.matrix().float(), inputs)
             zeroed = torch.zeros_like(target.matrix())  # so that the next block is ranked on what it will really get
             zeroed[:, survivors] = target.matrix()[:, survivors]
             target.assign(zeroed)
+
+    def _allow_for_unseen(self, part: Target, inputs: InputStatistics) -> None:
+        """Not in an expert, which can't tell which sample a token is from."""
+        if self._rarity and part.weight in self._unit_of and not part.routed:
+            credit_unseen(inputs)
 
     def _columns(self, part: Target, aim: Tensor, inputs: InputStatistics) -> list[int] | None:
         unit = self._unit_of.get(part.weight)
@@ -242,8 +251,7 @@ class Solver:
             return unit.features(part, self.kept[part.name][index * staying :][:staying])
         if self.context.ranking == "error":
             going = unit.count_in(part) - staying
-            unseen = 0.0 if part.routed else unseen_energy(inputs)  # an expert can't tell its tokens' samples apart
-            scores = removal_costs(aim, inputs, self.importance.of_layer(part), unit.span(part), going, unseen)
+            scores = removal_costs(aim, inputs, self.importance.of_layer(part), unit.span(part), going)
         else:
             scores = unit.sum_inputs(part, inputs.norm.square())
         self._by_part[part.name][index] = self._picked(part, scores)
