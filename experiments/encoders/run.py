@@ -45,7 +45,8 @@ def classifier(data: Path, output: Path) -> list[str]:
     smaller = ["--shrink.macs=0.47", "--pruning.calibration_samples=1024"]
     smaller += ["--pruning.dense_targets=true", "--pruning.weigh_outputs=true"]
     smaller += ["--model.distillation.weight=0.9", "--model.distillation.temperature=4", "--model.learning_rate=2e-5"]
-    metrics = fit(output, "classifier", *flags, *smaller, "--trainer.max_epochs=1")["metrics"]
+    smaller += ["--model.distillation.hidden_weight=1", "--trainer.precision=bf16-mixed"]
+    metrics = fit(output, "classifier", *flags, *smaller, "--trainer.max_epochs=2")["metrics"]
     print_header("Model", "Right answers")
     for stage in ("dense", "pruned", "final", "onnx_int8"):
         print_row(stage, round(metrics[stage]["accuracy"] * metrics[stage]["count"]))
