@@ -78,8 +78,8 @@ def _files(folder: RunFolder, formats: list[str] | None) -> dict[str, Path | byt
         if PurePosixPath(name).name == MANIFEST and isinstance(file, Path):
             files[name] = _public_manifest(file)
     terms = [*licence_files(folder.export), *folder.export.glob(BASE_CARD)]  # which go with every format
-    written = result.export.get("sha256", {}).get("safetensors")
-    files |= {file.name: file for file in terms if written is None or f"{EXPORT_FOLDER}/{file.name}" in written}
+    own_files = result.export.get("sha256", {}).get("safetensors")
+    files |= {file.name: file for file in terms if own_files is None or f"{EXPORT_FOLDER}/{file.name}" in own_files}
     card = folder.export / CARD
     if (read_manifest(folder.export) or {}).get("has_card") and card.exists():
         return files | {name: card for name in (CARD, *files) if PurePosixPath(name).name == CARD}  # as it was edited
