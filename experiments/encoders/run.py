@@ -42,7 +42,7 @@ def two_languages(data: Path, output: Path) -> None:
 def classifier(data: Path, output: Path) -> list[str]:
     flags = [f"--model.network={CLASSIFIER}", "--data=TextClassificationData", ONNX]
     flags += [f"--data.train={data / 'sst2' / 'train-part.tsv'}", f"--data.test={data / 'sst2' / 'validation.tsv'}"]
-    smaller = ["--shrink.macs=0.47", "--pruning.calibration_samples=1024"]
+    smaller = ["--shrink.macs=0.47", "--shrink.units=[neurons]", "--pruning.calibration_samples=1024"]
     smaller += ["--pruning.dense_targets=true", "--pruning.weigh_outputs=true"]
     smaller += ["--model.distillation.weight=0.9", "--model.distillation.temperature=4", "--model.learning_rate=2e-5"]
     smaller += ["--model.distillation.hidden_weight=1", "--trainer.precision=bf16-mixed"]
