@@ -50,7 +50,7 @@ def classifier(data: Path, output: Path) -> list[str]:
     print_header("Model", "Right answers")
     for stage in ("dense", "pruned", "final", "onnx_int8"):
         print_row(stage, round(metrics[stage]["accuracy"] * metrics[stage]["count"]))
-    return flags
+    return [*flags, "--pruning.sparsity=0"]
 
 
 CASES = {"halved": halved, "two-languages": two_languages, "classifier": classifier}

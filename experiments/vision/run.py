@@ -31,7 +31,7 @@ def main() -> None:
         accuracies = (f"{result['metrics'][stage]['accuracy']:.1%}" for stage in ("dense", "final"))
         print_row(name, *shares, *accuracies, f"{result['stages'][0]['seconds']:.0f}")
         if args.time:
-            fit(args.output_dir, name, *flags, "--evaluate.enabled=false")
+            fit(args.output_dir, name, *flags, "--pruning.sparsity=0", "--evaluate.enabled=false")
             print(prunelab("bench", *(args.output_dir / each / "model.onnx" for each in (name, case))), flush=True)
 
 
