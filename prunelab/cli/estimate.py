@@ -218,6 +218,8 @@ def _describe(run: Run, model: dict[str, Any]) -> list[tuple[Trainer, Workload, 
         contents = contents_of(data)
         if contents:
             contents.prepare_for(module, False)
+            if list(contents.splits) == ["calibration"]:
+                return data.calibration_dataloader(data.batch_size)
             return data.train_dataloader() if "train" in contents.splits else data.test_dataloader()
         data.prepare_data()
         data.setup("fit")

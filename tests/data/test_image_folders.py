@@ -136,6 +136,14 @@ def test_a_run_that_evaluates_nothing_needs_neither_labels_nor_test_data(fit, un
     assert result["sparsity"]["achieved"] == pytest.approx(0.5, abs=0.01)
 
 
+def test_calibration_data_is_enough_for_a_run_that_neither_trains_nor_evaluates(fit, command, unlabelled):
+    flags = ["--data.train=null", "--data.calibration=plain", "--evaluate.enabled=false", "--trainer.max_steps=0"]
+    run = fit(*unlabelled, *flags, "--pruning.method=Wanda")
+    assert run.result["sparsity"]["achieved"] == pytest.approx(0.5, abs=0.01)
+    estimate = command("estimate", f"--config={run.folder / 'config.yaml'}")
+    assert estimate.status == 0, estimate.err
+
+
 @pytest.mark.parametrize("scoring", ["--data.test=labelled", "--evaluate.enabled=false"])
 def test_a_plain_folder_serves_for_distillation(fit, unlabelled, scoring):
     assert fit(*unlabelled, scoring, "--trainer.max_steps=2", "--model.distillation.weight=0.5").result["steps"] == 2
