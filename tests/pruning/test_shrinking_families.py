@@ -226,3 +226,17 @@ def test_a_stored_cut_that_lacks_the_routed_experts_leaves_them_whole(tmp_path):
     shrinker.cut(kept)
     assert (network.config.shared_expert_intermediate_size, network.config.moe_intermediate_size) == (16, 32)
     torch.testing.assert_close(reloaded(network, tmp_path)(IDS).logits, silenced(IDS).logits)
+
+
+def test_heads_that_an_importance_matrix_cannot_describe_are_refused_before_any_work(fit, model_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
+    tiny_lm("qwen2", **TEXT | {"vocab_size": len(tokenizer) + 1}).save_pretrained("qwen")
+    flags = ["--model.network=qwen", f"--model.tokenizer={model_folder}", "--trainer.max_steps=0"]
+    outcome = fit(*flags, "--pruning.pattern=heads", "--export.formats=[imatrix]", expect=2)
+    assert "export.formats has imatrix" in " ".join(outcome.err.split())
+
+
+def test_bench_times_generation_in_a_model_that_sees(command, tmp_path):
+    MODELS["Gemma 3"]().save_pretrained(tmp_path)
+    outcome = command("bench", tmp_path, tmp_path, "--generate", "--max_new_tokens=2", "--rounds=2")
+    assert "times as fast" in outcome.out, outcome.err
