@@ -47,6 +47,13 @@ def is_our_card(card: Path) -> bool:
     return card.with_name(BASE_CARD).exists() or _TAG in (metadata_of(card).get("tags") or ())
 
 
+def base_name(folder: Path) -> str | None:
+    """The first model behind an export. Behind a run that only trained, the card knows it and the manifest doesn't."""
+    published = metadata_of(folder / CARD).get("base_model") if is_our_card(folder / CARD) else None
+    origin = (read_manifest(folder) or {}).get("origin") or {}
+    return published if isinstance(published, str) else origin.get("name")
+
+
 def licence_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if _TERMS.match(file.name) and file.is_file())
 
@@ -63,8 +70,7 @@ def card_text(folder: Path, base: str | None, figures: CardFigures) -> str:
     """For an export. `base` names the model that it was loaded from, unless the manifest has an earlier one."""
     manifest, inherited = read_manifest(folder) or {}, metadata_of(folder / CARD)
     origin = manifest.get("origin") or {}
-    published = inherited.get("base_model") if is_our_card(folder / CARD) else None  # behind a run that only trained
-    base = published if isinstance(published, str) else origin.get("name") or base
+    base = base_name(folder) or base
     is_on_hub = bool(base and _HUB_NAME.fullmatch(base))
     metadata = {key: inherited[key] for key in _INHERITED_KEYS if inherited.get(key)}
     if (folder / "config.json").exists():

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from prunelab.core.errors import ExportError, InputError, first_line, required
 from prunelab.core.grids import CHANCE_ZEROS, GRIDS, GROUP
 from prunelab.core.paging import VALUES_AT_ONCE, page_out
-from prunelab.export.card import CARD, LICENCE_KEYS, is_our_card, metadata_of
+from prunelab.export.card import CARD, LICENCE_KEYS, base_name, metadata_of
 from prunelab.export.gguf_architectures import add_shape, architecture_of, named_tensors
 from prunelab.export.gguf_vocabulary import add_vocabulary, splitting_rule, strips_spaces
 from prunelab.export.loading import load_paged
-from prunelab.export.manifest import read_manifest
 from prunelab.models.blocks import find_blocks
 from prunelab.models.pretrained import GGUF_CONFIG_KEY, load_tokenizer
 from prunelab.pruning.report import count_zeros
@@ -94,9 +93,7 @@ def _type_of_embedding(tensor: Tensor) -> str:
 
 def _add_description(writer: Any, source: Path, architecture: str, strips_as_phi3: bool) -> None:
     """The name, the base model, and the licence that the model's card states."""
-    card = metadata_of(source / CARD)
-    published = card.get("base_model") if is_our_card(source / CARD) else None
-    base = published if isinstance(published, str) else ((read_manifest(source) or {}).get("origin") or {}).get("name")
+    card, base = metadata_of(source / CARD), base_name(source)
     name = f"{(base or architecture).rpartition('/')[2]} pruned"
     # llama.cpp applies Phi-3's rules for spaces to any model that is named so, and to no other.
     name = re.sub(r"(?i)(phi)-?(3)", r"\1 \2", name)

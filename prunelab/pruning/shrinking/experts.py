@@ -71,7 +71,8 @@ class Experts(RankedAhead):
     def writers(self) -> dict[Target, str]:
         """The matrices that give the experts' outputs, each with its place."""
         found = {}
-        for holder, place in ((holder, place) for holder, place in self._holders.items() if _takes_choices(holder)):
+        for holder in filter(_takes_choices, self._holders):
+            place = self._holders[holder]
             last = [name for name, weight in holder.named_parameters(recurse=False) if weight.ndim == 3][-1]
             found[bare.Experts.of(f"{place}.{last}", holder)] = place
         return {writer: place for writer, place in found.items() if writer.axis_is_known}
@@ -100,12 +101,12 @@ class Experts(RankedAhead):
     def silenced(self, kept: Kept) -> AbstractContextManager[None]:
         """The routers never choose the others."""
         modules = {name: module for module, name in self.model.names.items()}
+        owners = {self.model.owner(name) for name in self.axes}
         forwards = {}
         for place, tensors in self._tensors.items():
             mixture = modules[place.rpartition(".")[0]]
             going = sorted(set(range(self.size)) - set(kept[place]))
             routers = {tensor.shape for tensor, _ in tensors if tensor.ndim == 2}
-            owners = {self.model.owner(name) for name in self.axes}
             others = [each for each in mixture.modules() if isinstance(each, nn.Linear) and each not in owners]
             forwards[mixture] = partial(_Unrouted(self.size, going, routers, others).run, mixture.forward)
         return method_replaced("forward", forwards)

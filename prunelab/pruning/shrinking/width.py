@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -68,8 +68,11 @@ class Width(Unit):
 
     def _feeding_matrices(self, reader: Target) -> list[Feeder]:
         """A norm of each head's queries has two axes too."""
-        owners = {layer.weight for layer in self.model.layers(self.model.names)}
-        return [feeder for feeder in self.feeders[reader] if feeder.weight in owners]
+        return [feeder for feeder in self.feeders[reader] if feeder.weight in self._linear_weights]
+
+    @cached_property
+    def _linear_weights(self) -> set[Tensor]:
+        return {layer.weight for layer in self.model.layers(self.model.names)}
 
     def sum_inputs(self, reader: Target, scores: Tensor) -> Tensor:
         return scores.view(-1, self.span(reader)).sum(1)
