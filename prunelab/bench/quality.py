@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from prunelab.bench import llama_cpp
 from prunelab.bench.contender import KL, Contender
 from prunelab.bench.half_windows import HalfWindows, as_batches, first_scored
-from prunelab.bench.speed import setting_of
 from prunelab.compat.overrides import overridden
 from prunelab.core.errors import InputError
 from prunelab.core.progress import progress_bar
@@ -30,7 +29,7 @@ from prunelab.export.to_onnx import OnnxNetwork
 from prunelab.models.batches import moved
 from prunelab.models.modes import evaluating, without_cache
 from prunelab.models.pieces import token_bytes
-from prunelab.models.pretrained import load_tokenizer
+from prunelab.models.pretrained import load_tokenizer, setting_of
 from prunelab.models.store import WeightStore
 from prunelab.runs.result import Figures
 from prunelab.training.module import PrunableModule

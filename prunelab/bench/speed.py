@@ -24,7 +24,7 @@ from prunelab.export.manifest import read_manifest
 from prunelab.export.opening import open_for_inference
 from prunelab.export.to_onnx import open_onnx
 from prunelab.models.modes import evaluating, without_cache
-from prunelab.models.pretrained import trusting
+from prunelab.models.pretrained import setting_of, trusting
 from prunelab.models.sampling import GREEDY, writes_text
 from prunelab.runs.environment import peak_memory_bytes
 from prunelab.runs.result import Figures
@@ -109,11 +109,6 @@ def time_generation(network: Any, prompts: Tensor, new: int) -> tuple[float, flo
         network.generate(prompts, attention_mask=torch.ones_like(prompts), streamer=clock, **GREEDY, **lengths)
     start, first, *_, last = clock.times
     return len(prompts) * (new - 1) / (last - first), first - start
-
-
-def setting_of(model: Any, key: str, default: int) -> int:
-    config: Any = getattr(model, "config", None)
-    return getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, key, None) or default
 
 
 def input_shapes(names: Sequence[str], models: Sequence[Any]) -> InputShapes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from prunelab.bench.speed import USUAL_LENGTH, forward_timer, input_shapes, setting_of
+from prunelab.bench.speed import USUAL_LENGTH, forward_timer, input_shapes
 from prunelab.cli.bench_generation import bench_generation
 from prunelab.cli.bench_table import bench_table
 from prunelab.cli.generate import usable_device
@@ -17,6 +17,7 @@ from prunelab.core.errors import InputError, check_at_least
 from prunelab.export.examples import is_sequence, random_inputs
 from prunelab.export.loading import export_in, open_network
 from prunelab.export.to_onnx import open_onnx
+from prunelab.models.pretrained import setting_of
 
 _WARMUP_ROUNDS = 2
 _SCORING_FLAGS = ("--data", "--evaluate.", "--config", "--model.")

@@ -13,7 +13,7 @@ from prunelab.bench.contender import BYTES, KL, Contender
 from prunelab.bench.controls import can_be_gguf, make_controls
 from prunelab.bench.frontier import Frontier
 from prunelab.bench.quality import Scoring
-from prunelab.bench.speed import USUAL_LENGTH, Workload, input_shapes, measure_speed, setting_of
+from prunelab.bench.speed import USUAL_LENGTH, Workload, input_shapes, measure_speed
 from prunelab.cli.subject import Subject
 from prunelab.cli.summary import print_columns
 from prunelab.core.errors import InputError, printable
@@ -25,7 +25,7 @@ from prunelab.export.loading import open_network
 from prunelab.export.manifest import read_manifest
 from prunelab.export.to_gguf import gguf_context
 from prunelab.export.to_onnx import open_onnx
-from prunelab.models.pretrained import revision_of, trusting
+from prunelab.models.pretrained import revision_of, setting_of, trusting
 from prunelab.models.sampling import writes_text
 from prunelab.runs.origin import find_first_model, inherited_origin, run_of
 from prunelab.runs.result import Origin, headline_metrics

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from prunelab.bench.speed import setting_of
 from prunelab.core.errors import InputError, check_at_least, first_line
 from prunelab.core.progress import say
 from prunelab.export.loading import export_in, find_packed, load
 from prunelab.export.manifest import read_manifest
 from prunelab.export.opening import open_for_inference
-from prunelab.models.pretrained import load_tokenizer
+from prunelab.models.pretrained import load_tokenizer, setting_of
 from prunelab.models.sampling import GREEDY
 
 

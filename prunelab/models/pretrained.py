@@ -169,6 +169,12 @@ def has_safetensors(name: str, revision: str | None) -> bool:
         raise InputError(f"model.network is {name}, which can't be looked up: {first_line(error, 2)}") from error
 
 
+def setting_of(model: Any, key: str, default: int) -> int:
+    """From the config of its text model, if it has one."""
+    config: Any = getattr(model, "config", None)
+    return getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, key, None) or default
+
+
 def has_draft_head(network: object) -> bool:
     """For speculative decoding. transformers doesn't load it, so only the config tells."""
     configs = (network.config, network.config.get_text_config()) if isinstance(network, PreTrainedModel) else ()

@@ -181,6 +181,17 @@ def test_the_file_has_every_chat_template_the_base_model_and_its_licence(tmp_pat
     assert {key: fields[key].contents() for key in expected} == expected
 
 
+def test_the_file_names_the_published_model_behind_a_run_that_only_trained(fit, byte_tokenizer):
+    tiny_lm("llama", **SIZES).save_pretrained("tuned")
+    byte_tokenizer.save_pretrained("tuned")
+    Path("tuned/README.md").write_text("---\nbase_model: acme/tiny-chat\ntags: [prunelab]\n---\n")
+    fit("--model.network=tuned", "--trainer.max_steps=0", "--export.formats=[gguf]")
+    fields = gguf.GGUFReader("out/model.gguf").fields
+    expected = {"general.name": "tiny-chat pruned", "general.base_model.0.organization": "acme"}
+    expected |= {"general.base_model.0.repo_url": "https://huggingface.co/acme/tiny-chat"}
+    assert {key: fields[key].contents() for key in expected} == expected
+
+
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp")
 @pytest.mark.parametrize("like", ["gemma", "phi-3"])
 def test_llama_cpp_treats_spaces_and_added_tokens_as_the_tokenizer_does(tmp_path, like):
