@@ -147,9 +147,8 @@ class Export:
             note(f"Open the export with prunelab.load: from_pretrained leaves out its {kind} weights")
         if result.steps:
             name_classes(base_of(network), result.protocol.get("classes", {}))
-        if result.origin and "rounded" in result.sparsity:
-            targeted = sum(layer.size for layer in result.layers)
-            result.origin["rounded_zeros"] = round(result.sparsity["rounded"] * targeted)
+        if result.origin and ("rounded_zeros" in result.sparsity or "rounded_zeros" in result.origin):
+            result.origin["rounded_zeros"] = result.sparsity.get("rounded_zeros", 0)
 
         details = {"network": self.recipe, "origin": result.origin and for_export(result.origin)}
         details |= {"lineage": result.lineage}  # type: ignore[dict-item]

@@ -113,6 +113,10 @@ class Masks(nn.Module):
         for name, mask in saved.items():
             self[name] = mask
 
+    @property
+    def targets(self) -> list[Target]:
+        return list(self._targets.values())
+
     def items(self) -> Iterator[tuple[Target, Tensor]]:
         for path, target in self._targets.items():
             yield target, self[path].to(target.weight.device)

@@ -37,6 +37,7 @@ class Workspace:
     pruned: The sparsity that each selection has been pruned to so far.
     quantized: The format that each selection has been rounded to so far.
     quantized_embeddings: The same, for the embedding and the output head.
+    only_rounded: The weights that came with zeros from rounding, and with none from a mask. Those may grow again.
     shrinker: What removed units last.
     bf16: Whether the latest calibration ran in bf16.
     """
@@ -57,6 +58,7 @@ class Workspace:
         self.pruned: dict[Selection, float] = {}
         self.quantized: dict[Selection, str] = {}
         self.quantized_embeddings: str | None = None
+        self.only_rounded: set[Tensor] = set()
         self.shrinker: Shrinker | None = None
         self.starting_parameters = parameter_count(self.network)
         self.notes: Notes = {}
@@ -76,6 +78,11 @@ class Workspace:
         """Start afresh from the network's zeros."""
         self.masks.on_disk = self.store.on_disk
         self.masks.cover(self.network, self.scopes.union(self.masked).targets)
+        for target in self._inherited():
+            self.masks[target.path].fill_(True)
+
+    def _inherited(self) -> list[Target]:
+        return [target for target in self.masks.targets if target.weight in self.only_rounded]
 
     def compute(self, asked: Precision) -> Compute:
         return replace(Compute.choose(self.store.device, asked), processes=self.processes)
@@ -110,6 +117,7 @@ class Workspace:
     def reshaping(self) -> Iterator[None]:
         """Layers may change their shapes or go. The scopes and the masks follow."""
         before = dict(self.network.named_modules(remove_duplicate=False))
+        self.only_rounded -= {target.weight for target in self._inherited() if not self.masks[target.path].all()}
         with spilling(self.store.on_disk):
             yield
         self.scopes.follow(before)
@@ -128,11 +136,18 @@ class Workspace:
             replace(layer, zeros=layer.zeros - rounded.get(target.path, 0))
             for target, layer in zip(scope.targets, count_layers(scope), strict=True)
         ]
-        in_embeddings = sum(map(count_zeros, token_matrices(self.network).values())) if self.quantized_embeddings else 0
+        embeddings = token_matrices(self.network).items() if self.quantized_embeddings or self.only_rounded else ()
+        in_embeddings = sum(
+            count_zeros(weight)
+            for path, weight in embeddings
+            if path not in rounded and (self.quantized_embeddings or weight in self.only_rounded)
+        )
         share = share_of_zeros(self.network) - (sum(rounded.values()) + in_embeddings) / parameters
         return PruningReport(layers, scope.skipped, share, notes, seconds, sum(rounded.values()))
 
     def rounded_zeros(self) -> dict[str, int]:
         """For each quantised weight, its zeros that no mask made."""
-        targets = self.scopes.union(self.quantized).targets
+        embeddings = set(token_matrices(self.network).values()) if self.only_rounded else ()
+        inherited = [target for target in self._inherited() if target.weight not in embeddings]
+        targets = [*self.scopes.union(self.quantized).targets, *inherited]
         return {each.path: count_zeros(each.values()) - count_zeros(self.masks[each.path]) for each in targets}

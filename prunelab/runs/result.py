@@ -28,6 +28,7 @@ class Sparsity(TypedDict, total=False):
     model: float
     unit: str
     rounded: float
+    rounded_zeros: int
 
 
 class MultiplyAdds(TypedDict, total=False):

@@ -17,8 +17,9 @@ def sparsity_of(runner: Runner, report: PruningReport, origin: Origin | None) ->
     if context.only_shrunk:
         return _after_shrinking(runner, report, origin)
     targeted = sum(layer.size for layer in report.layers)
-    # An earlier run's rounding left zeros too. Pruning further takes them over.
-    keeps_rounding = origin and origin.get("inherited") and not any(context.pruned.values())
+    # Beside masks, an earlier run's rounding left zeros that are held too. Pruning further takes them over.
+    is_free = any(target.weight in context.only_rounded for target in context.scope.targets)
+    keeps_rounding = origin and origin.get("inherited") and not is_free and not any(context.pruned.values())
     earlier = origin.get("rounded_zeros", 0) if origin and keeps_rounding else 0
     pruned = report.model_sparsity - earlier / parameters
     figures = Sparsity(
@@ -28,7 +29,9 @@ def sparsity_of(runner: Runner, report: PruningReport, origin: Origin | None) ->
         unit="weights",
     )
     if report.rounded_zeros or earlier:
-        figures["rounded"] = (report.rounded_zeros + earlier) / targeted
+        rounded = context.rounded_zeros()
+        figures["rounded"] = (sum(rounded.get(each.path, 0) for each in context.scope.targets) + earlier) / targeted
+        figures["rounded_zeros"] = report.rounded_zeros + earlier
     return figures
 
 

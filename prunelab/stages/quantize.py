@@ -63,11 +63,13 @@ class Quantize(Stage):
     reconstruction: Reconstruction | bool | None = None
 
     settings: Settings = field(init=False, repr=False)
+    # It repeats an earlier run's rounding, so its layers aren't those of this run's `pruning` section.
+    repeats: bool = field(default=False, init=False, repr=False)
 
     keeps_masks = True
 
     def filled_from(self, sections: Sections) -> Stage:
-        filled = inheriting(self, sections.pruning)
+        filled = inheriting(self, sections.pruning, but=["include", "exclude"] if self.repeats else [])
         filled.format = self.format or sections.pruning.quantize
         if filled.format is None:
             raise InputError("Its format is missing. Give int8, int4 or iq4_nl.")
@@ -103,7 +105,8 @@ class Quantize(Stage):
 
     def check(self, model: nn.Module, context: Context) -> None:
         targets = context.scopes[self.settings.selection].targets
-        if not GRIDS[str(self.format)].has_zero and any(map(_is_sparse, targets)):
+        may_be_masked = (target for target in targets if target.weight not in context.only_rounded)
+        if not GRIDS[str(self.format)].has_zero and any(map(_is_sparse, may_be_masked)):
             raise no_zero_in(str(self.format))
         if self.settings.weigh_outputs:
             context.refuse_random_head("pruning.weigh_outputs")

@@ -22,6 +22,7 @@ from prunelab.runs.migrations import migrated_state
 from prunelab.stages.base import Stage
 from prunelab.stages.context import Context
 from prunelab.stages.guard import checked_record, following, guarded, shapes_of
+from prunelab.stages.inherited_rounding import only_rounded
 from prunelab.stages.lineage import report_on
 from prunelab.stages.stage_list import StageList
 
@@ -55,6 +56,7 @@ class Runner:
                 self.calibrates |= bool(stage.calibration(context))
         check_present(self.model, runs=self.calibrates)
         find_last_layer(self.model, context.data.example)
+        context.only_rounded = only_rounded(self.model, self.stages.sections.lineage)
         for index, stage in enumerate(self.stages):
             with self._at(index):
                 stage.check(self.model, context)

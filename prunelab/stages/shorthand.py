@@ -1,6 +1,5 @@
 """The list of stages that a config's sections stand for."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from prunelab.pruning.patterns.shapes import NOfM, Units, Unstructured
 from prunelab.pruning.settings import Settings
 from prunelab.pruning.shrinking.goal import Shrinking
 from prunelab.stages.base import Sections, Stage
+from prunelab.stages.inherited_rounding import roundings_of
 from prunelab.stages.learn import Learn
 from prunelab.stages.prune import Prune
 from prunelab.stages.quantize import Quantize
@@ -59,23 +59,17 @@ def stages_of(sections: Sections, trains: bool) -> list[Stage]:
     return stages if pruning.quantize else _rounded_again(stages, sections)
 
 
-def last_rounding(lineage: Sequence[dict[str, Any]]) -> Quantize | None:
-    """What put a model's weights on a grid, if nothing has moved them since."""
-    last = lineage[-1]["settings"] if lineage and lineage[-1]["name"] in ("Prune", "Quantize") else {}
-    format_ = last.get("format") or last.get("quantize")
-    return format_ and Quantize(format_, **{key: last.get(key) for key in ("include", "exclude", "embeddings")})
-
-
 def _rounded_again(stages: list[Stage], sections: Sections) -> list[Stage]:
     """A quantised model stays so, as a pruned one keeps its zeros."""
-    rounding = last_rounding(sections.lineage)
+    roundings = roundings_of(sections.lineage)
     train: Any = sections.train
     leaves_weights = bool(stages) and stages[-1].trains and (train.is_idle or train.adds_modules)
     end = len(stages) - leaves_weights
-    if not rounding or not end:
+    if not roundings or not end:
         return stages
-    note(f"The model came quantised to {rounding.format}, so it is rounded to that again")
-    return [*stages[:end], rounding, *stages[end:]]
+    formats = " and ".join(dict.fromkeys(str(each.format) for each in roundings))
+    note(f"The model came quantised to {formats}, so it is rounded to that again")
+    return [*stages[:end], *roundings, *stages[end:]]
 
 
 def _check_beside_shrink(sections: Sections, settings: Settings, masks: bool) -> None:

@@ -13,12 +13,13 @@ from prunelab.pruning.patterns.shapes import NOfM, Pattern, Tiles, parse_pattern
 from prunelab.pruning.policies.base import MaskPolicy
 from prunelab.stages.base import Plan, Sections, Stage
 from prunelab.stages.description import arguments_of, as_text, sections_as_text
+from prunelab.stages.inherited_rounding import roundings_of
 from prunelab.stages.learn import Learn
 from prunelab.stages.memory import Memory, Shapes
 from prunelab.stages.prune import Prune
 from prunelab.stages.quantize import Quantize
 from prunelab.stages.rotate import Rotate
-from prunelab.stages.shorthand import last_rounding, stages_of
+from prunelab.stages.shorthand import stages_of
 from prunelab.stages.shrink import Shrink
 
 
@@ -60,8 +61,8 @@ class StageList(list[Stage]):
         prunings = [stage["settings"] for stage in lineage if stage["name"] == "Prune"]
         patterns = [parse_pattern(settings["pattern"]) for settings in prunings if "pattern" in settings]
         grouped: list[Pattern] = [pattern for pattern in patterns if isinstance(pattern, NOfM | Tiles)]
-        rounding = None if any(isinstance(stage, Quantize) for stage in self) else last_rounding(lineage)
-        return Plan(patterns=grouped, quantized=rounding.format if rounding else None)
+        roundings = [] if any(isinstance(stage, Quantize) for stage in self) else roundings_of(lineage)
+        return Plan(patterns=grouped, quantized=roundings[-1].format if roundings else None)
 
     @property
     def first_change(self) -> int:

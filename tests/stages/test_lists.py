@@ -235,6 +235,51 @@ def test_a_quantised_run_stays_quantised_when_a_config_without_stages_trains_it(
         assert not torch.equal(weight, first.weights[name])
 
 
+MLP_INT4 = ("Quantize", {"format": "int4", "include": ["*mlp*"], "embeddings": "int4"})
+ATTENTION_INT4 = ("Quantize", {"format": "int4", "include": ["*attn*"]})
+QUARTER = ("Prune", {"method": "Magnitude", "sparsity": 0.25})
+
+
+def has_four_bits(weight):
+    return all(len(group.unique()) <= 16 for group in weight.view(-1, 32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [[INT4, QUARTER], [MLP_INT4, ATTENTION_INT4], [MLP_INT4, QUARTER, ATTENTION_INT4]])
+def test_every_rounding_that_still_holds_is_repeated_after_training(staged, fit, stages):
+    first = staged(stages, name="first")
+    run = fit("--model.network=first", "--pruning.sparsity=0", "--pruning.include=*up_proj")
+    rounded = [name for name, weight in first.weights.items() if weight.ndim == 2 and has_four_bits(weight)]
+    assert set(rounded) >= block_matrices(first.weights).keys()
+    assert all(has_four_bits(run.weights[name]) for name in rounded)
+    assert not same_weights(first.weights, run.weights)
+
+
+@pytest.mark.slow
+def test_the_zeros_of_rounding_train_in_a_later_run_and_never_count_as_pruning(staged, fit):
+    first = staged([MLP_INT4, ATTENTION_INT4], name="first")
+    again = ["--model.network=first", "--pruning.sparsity=0"]
+    run = fit(*again, "--pruning.quantize=int8")
+    for name, weight in first.weights.items():
+        if weight.ndim == 2 and "embed" not in name:  # of which only the rows of the text's tokens train
+            assert (weight == 0).float().mean() > 0.05
+            assert (run.weights[name][weight == 0] != 0).float().mean() > 0.5
+    assert run.result["sparsity"]["rounded"] == pytest.approx(sparsity_of(block_matrices(run.weights)))
+    some = fit(*again, "--pruning.quantize=int8", "--pruning.include=*attn*", "--trainer.max_steps=0", name="some")
+    attention = {name: weight for name, weight in some.weights.items() if "attn" in name}
+    assert some.result["sparsity"]["rounded"] == pytest.approx(sparsity_of(attention))
+    for result in (run.result, some.result):
+        assert (result["sparsity"]["achieved"], result["sparsity"]["model"]) == pytest.approx((0, 0), abs=1e-9)
+    assert sparsity_of(block_matrices(fit(*again, "--pruning.quantize=iq4_nl", name="table").weights)) == 0
+
+
+def test_a_masks_zeros_stay_in_a_run_that_trains_a_quantised_model(staged, fit):
+    first = staged([QUARTER, INT4], name="first")
+    run = fit("--model.network=first", "--pruning.sparsity=0")
+    assert not any(run.weights[name][weight == 0].any() for name, weight in block_matrices(first.weights).items())
+    assert run.result["sparsity"]["achieved"] == pytest.approx(0.25)
+
+
 def test_layers_that_are_rounded_to_four_bits_cant_be_rounded_to_eight(staged):
     some = ("Quantize", {"format": "int4", "include": ["*mlp*"]})
     assert "to int4 already" in staged([some, ("Quantize", {"format": "int8"})], expect=2).err
