@@ -58,7 +58,11 @@ class Frontier:
     def verdicts(self) -> list[str]:
         beaten = {each.name: self.winners_over(each) for each in self.contenders}
         said = [f"{name} is beaten on every count by {' and by '.join(by)}." for name, by in beaten.items() if by]
-        return said or ["No file is beaten on every count."] * bool(self.quality)
+        said = said or ["No file is beaten on every count."] * bool(self.quality)
+        untimed = [each.name for each in self.contenders if PROMPT not in each.figures]
+        if said and 0 < len(untimed) < len(self.contenders):
+            said.append(f"These weren't timed, so they were compared only with each other: {', '.join(untimed)}.")
+        return said
 
     def as_markdown(self) -> str:
         titles, *rows = ([markdown_text(cell) for cell in row] for row in self.cells())

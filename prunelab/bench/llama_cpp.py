@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
 import torch
@@ -83,7 +83,12 @@ def engine_options(device: torch.device) -> list[str]:
 
 def time_file(model: Path, prompt: int, new_tokens: int, rounds: int, device: torch.device) -> Figures:
     sizes = ["-p", str(prompt), "-n", str(new_tokens), "-r", str(rounds)]
-    said, memory = _run(TIMER, model, *engine_options(device), *sizes, "-o", "jsonl")
+    with TemporaryDirectory() as folder:
+        if "," in str(model.absolute()):  # which would be read as a list of files
+            link = Path(folder, model.name.replace(",", "_"))
+            link.symlink_to(model.absolute())
+            model = link
+        said, memory = _run(TIMER, model, *engine_options(device), *sizes, "-o", "jsonl")
     tests = [json.loads(line) for line in said.splitlines() if line.startswith("{")]
     rates = {PROMPT if test["n_prompt"] else GENERATION: torch.tensor(test["samples_ts"]) for test in tests}
     return {name: float(each.quantile(0.5)) for name, each in rates.items()} | {MEMORY: memory}

@@ -84,13 +84,13 @@ class Scoring:
                     "can't be compared. Score it with `prunelab test`."
                 )
             module.sentence_task(self.task)
-        tokenizer, store = self._same_or(module.tokenizer), module.store_on(self._device)
+        sizes = {setting_of(each.network, "vocab_size", 0) for each in (module, dense)}
+        tokenizer, store = self._same_or(module.tokenizer, is_as_large=len(sizes) == 1), module.store_on(self._device)
         if contender.kind == "onnx":
-            store = WeightStore(OnnxNetwork(Path(contender.source)), torch.device("cpu"))
+            store = WeightStore(OnnxNetwork(Path(contender.source), module.network), torch.device("cpu"))
         elif contender.kind == "packed" and contender.engine == "sparse runtime":
             store = WeightStore(load(contender.source, runtime="sparse", device=self._device), self._device)
         is_alike = tokenizer is dense.tokenizer and self._reads_alike(module)
-        sizes = {setting_of(each.network, "vocab_size", 0) for each in (module, dense)}
         compared = dense.network if open_module and is_alike and len(sizes) == 1 else None
         task = self.task if tokenizer is dense.tokenizer else module.task or self.task
         bar = partial(progress_bar, f"Scoring {contender.name}", shown=True)
@@ -102,10 +102,13 @@ class Scoring:
         contender.figures |= {} if open_module or task.holds_dense else {KL: 0.0}
         return tokenizer
 
-    def _same_or(self, tokenizer: Any) -> Any:
+    def _same_or(self, tokenizer: Any, is_as_large: bool) -> Any:
+        """Either may have more tokens: one that is read from a GGUF file names the rows that only pad the embedding."""
         own = self._dense.tokenizer
-        is_other = hasattr(tokenizer, "get_vocab") and hasattr(own, "get_vocab")
-        return tokenizer if is_other and not own.get_vocab().items() <= tokenizer.get_vocab().items() else own
+        if not (hasattr(tokenizer, "get_vocab") and hasattr(own, "get_vocab")):
+            return own
+        ours, theirs = own.get_vocab().items(), tokenizer.get_vocab().items()
+        return own if ours <= theirs or (is_as_large and theirs <= ours) else tokenizer
 
     def _reads_alike(self, module: PrunableModule) -> bool:
         """Whether it has the dense model's classes, image processor and chat template, as far as the data uses them."""

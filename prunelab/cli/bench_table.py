@@ -29,17 +29,21 @@ from prunelab.models.pretrained import revision_of, setting_of, trusting
 from prunelab.models.sampling import writes_text
 from prunelab.runs.origin import find_first_model, inherited_origin, run_of
 from prunelab.runs.result import Origin, headline_metrics
+from prunelab.study.figures import is_our_picture
 
 _FIGURES = (".png", ".pdf")
+_IDLE_FLAGS = ("--evaluate.enabled", "--evaluate.kl_divergence", "--evaluate.continuations", "--evaluate.prompts")
 
 
 def bench_table(options: Namespace, flags: list[str], description: str, device: torch.device) -> None:
     """`flags` name the test data, as for `prunelab test`."""
-    _check_outputs(options.output, bool(flags))
-    everyone = [Contender(name) for name in dict.fromkeys(options.models)]
+    outputs = _outputs(options.output, bool(flags))
+    everyone = _distinct(options.models)
     everyone = _with_dense_first(everyone) if flags else everyone
     for each in everyone:
         each.engine = _engine(each)
+    if options.dtype and not any(each.engine == "torch" for each in everyone):
+        raise InputError("--dtype is for models that run in torch, and none of these does. Leave it out.")
     subject = _subject(everyone, flags, description) if flags else None
     trusts_code = subject is not None and subject.trusts_code
     with trusting(trusts_code):
@@ -48,7 +52,8 @@ def bench_table(options: Namespace, flags: list[str], description: str, device: 
     cache_folder().mkdir(parents=True, exist_ok=True)
     with trusting(trusts_code), TemporaryDirectory(dir=cache_folder()) as scratch:  # /tmp may be small
         if subject:
-            has_stride = any(flag.startswith("--evaluate.stride") for flag in flags)
+            may_set_stride = any(flag.startswith(("--evaluate.stride", "--config")) for flag in flags)
+            has_stride = may_set_stride and subject.evaluation.stride is not None
             metrics, method = _score(everyone, subject, options.controls, has_stride, workload, Path(scratch))
         for each in everyone:
             say(f"Timing {each.name}.")
@@ -63,15 +68,32 @@ def bench_table(options: Namespace, flags: list[str], description: str, device: 
     titles, *rows = frontier.cells()
     print_columns(titles, rows)
     print(printable("\n".join([frontier.caption, *frontier.verdicts()])))
-    _write(frontier, options.output)
+    _write(frontier, outputs)
 
 
-def _check_outputs(paths: list[Path], has_data: bool) -> None:
+def _outputs(paths: list[Path], has_data: bool) -> list[Path]:
+    """With a plot beside the table, if there is one to draw and none is named."""
     for path in paths:
         if path.suffix.lower() not in (".csv", ".md", *_FIGURES) or path.is_dir():
             raise InputError(f"--output is {path}, but it must be a .csv, .md, .png or .pdf file.")
         if path.suffix.lower() in _FIGURES and not has_data:
             raise InputError(f"{path} would plot the files' quality, which needs test data. Add --data.test.")
+        if any(parent.is_file() for parent in path.parents):
+            raise InputError(f"--output is {path}, but part of that path is a file, not a folder.")
+    if not (paths and has_data) or any(path.suffix.lower() in _FIGURES for path in paths):
+        return paths
+    plot = paths[0].with_suffix(".png")
+    if plot.exists() and not is_our_picture(plot):
+        raise InputError(f"The plot would replace {plot}. Add a .png or a .pdf file to --output.")
+    return [*paths, plot]
+
+
+def _distinct(names: list[str]) -> list[Contender]:
+    """A run and its export are the same file."""
+    by_file: dict[Path, Contender] = {}
+    for each in map(Contender, names):
+        by_file.setdefault(Path(each.source).resolve(), each)
+    return list(by_file.values())
 
 
 def _with_dense_first(everyone: list[Contender]) -> list[Contender]:
@@ -110,18 +132,21 @@ def _workload(
     everyone: list[Contender], options: Namespace, device: torch.device, trusts_code: bool
 ) -> tuple[Workload, str]:
     """Opening every file also refuses a bad one before any is measured."""
-    contexts, unit, generates = dict[str, int](), "tokens", False
+    contexts, takers, generates = dict[str, int](), dict[str, str](), False
     for each in everyone:
         if each.kind == "gguf":
             contexts[each.name] = gguf_context(Path(each.source))
             if options.batch_size > 1:
                 raise InputError(f"llama.cpp is timed on one text at a time, so {each.name} can't take --batch_size.")
-            generates = True
+            takers["tokens"], generates = each.name, True
             continue
         model = open_onnx(Path(each.source)) if each.kind == "onnx" else open_network(each.source, None, None, True)
         contexts[each.name] = setting_of(model, "max_position_embeddings", sys.maxsize)
-        unit = "tokens" if is_sequence(input_shapes([each.source], [model])[0]) else "examples"
+        takers["tokens" if is_sequence(input_shapes([each.source], [model])[0]) else "examples"] = each.name
         generates |= writes_text(model)
+    if len(takers) > 1:
+        raise InputError(f"{takers['tokens']} reads text and {takers['examples']} doesn't, so they can't be compared.")
+    unit = next(iter(takers))
     if (options.max_new_tokens or options.generate) and not generates:
         raise InputError("--generate and --max_new_tokens are for models that write text. Leave them out.")
     shortest = min(contexts, key=contexts.__getitem__)
@@ -145,6 +170,9 @@ def _workload(
 def _subject(everyone: list[Contender], flags: list[str], description: str) -> Subject:
     if any(flag.startswith("--model.revision") for flag in flags):
         raise InputError("bench can't tell which model --model.revision is for. Download it, and name its folder.")
+    idle = [flag.partition("=")[0] for flag in flags if flag.startswith(_IDLE_FLAGS)]
+    if idle:
+        raise InputError(f"{idle[0]} would do nothing in `prunelab bench`. Leave it out.")
     run = next(filter(None, (run_of(each.name) for each in everyone)), None)  # whose settings say how to read the data
     subject = Subject("bench", description, str(run or everyone[0].source), ["--model.dtype=null", *flags])
     if subject.data is None or any(flag.startswith(("--evaluate.task", "--evaluate.datasets")) for flag in flags):
@@ -185,8 +213,6 @@ def _score(
 
 
 def _write(frontier: Frontier, paths: list[Path]) -> None:
-    if paths and frontier.quality and not any(path.suffix.lower() in _FIGURES for path in paths):
-        paths = [*paths, paths[0].with_suffix(".png")]
     for path in paths:
         if path.suffix.lower() in _FIGURES:
             frontier.draw(path)

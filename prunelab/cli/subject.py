@@ -19,7 +19,7 @@ from prunelab.data.contents import contents_of
 from prunelab.data.protocol import RunProtocol
 from prunelab.export.manifest import read_manifest
 from prunelab.models.batches import first_samples
-from prunelab.models.pretrained import trusting
+from prunelab.models.pretrained import load_image_processor, load_tokenizer, trusting
 from prunelab.runs.folder import RunFolder
 from prunelab.runs.inputs import input_hashes
 from prunelab.runs.migrations import DATA_VERSION
@@ -65,6 +65,8 @@ class Subject:
             model["revision"] = None
             _check_inputs(cli, run, self.data)
         self._has_new_tokenizer = bool(self.recorded.get("cuts_vocabulary"))
+        earlier = [run.result.identity.get("model.network"), (run.result.origin or {}).get("network")] if run else []
+        self._earlier = {Path(name).resolve() for name in earlier if isinstance(name, str)}
         self.trainer = _lone_trainer(options)
         self._model, self.trusts_code = model, model["trust_remote_code"]
 
@@ -80,12 +82,21 @@ class Subject:
     def open(self, network: Any) -> PrunableModule:
         """That network, with the other settings of the `model` section."""
         model = self._model | {"network": network}
-        is_own = network == self._model["network"]
-        if self._has_new_tokenizer if is_own else read_manifest(Path(network)):  # an export has the one that fits it
-            model["tokenizer"] = None
         with trusting(self.trusts_code):
+            if model["tokenizer"] and not self._takes_named_tokenizer(network):
+                model["tokenizer"] = None
             keys = ("network", "task", "dtype", "revision", "tokenizer", "labels", "trust_remote_code")
             return PrunableModule(**{key: model[key] for key in keys}, offload=offload_for_scoring(model))
+
+    def _takes_named_tokenizer(self, network: Any) -> bool:
+        """`model.tokenizer` is for the subject and the model that it came from. Any other has its own, or none."""
+        if network == self._model["network"]:
+            return not self._has_new_tokenizer
+        if read_manifest(Path(network)):
+            return False
+        return Path(network).resolve() in self._earlier or not (
+            load_tokenizer(network) or load_image_processor(network)
+        )
 
     def prepare_data(self) -> None:
         data, contents = self.data, contents_of(self.data)

@@ -10,6 +10,8 @@ from torch import nn
 
 from prunelab.compat.overrides import overridden
 
+_BATCHING = "_prunelab_batching"
+
 
 @contextmanager
 def without_fused_kernels(network: nn.Module) -> Iterator[None]:
@@ -20,6 +22,26 @@ def without_fused_kernels(network: nn.Module) -> Iterator[None]:
         overridden(key, [(config, "eager") for config in configs if hasattr(config, key)]),
     ):
         yield
+
+
+def remember_batching(tokenizer: Any) -> None:
+    """A tokenizer's backend keeps the truncation and the padding of its latest call, and would be saved with them."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None:
+        vars(tokenizer)[_BATCHING] = backend.truncation, backend.padding
+
+
+def restore_batching(tokenizer: Any) -> None:
+    """To what `remember_batching` found."""
+    if _BATCHING not in vars(tokenizer):
+        return
+    backend, (truncation, padding) = tokenizer.backend_tokenizer, vars(tokenizer)[_BATCHING]
+    backend.no_truncation()
+    backend.no_padding()
+    if truncation:
+        backend.enable_truncation(**truncation)
+    if padding:
+        backend.enable_padding(**padding)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from prunelab.export.gguf_architectures import add_shape, architecture_of, named
 from prunelab.export.gguf_vocabulary import add_vocabulary, splitting_rule, strips_spaces
 from prunelab.export.loading import load_paged
 from prunelab.models.blocks import find_blocks
-from prunelab.models.pretrained import GGUF_CONFIG_KEY, load_tokenizer
+from prunelab.models.pretrained import GGUF_CONFIG_KEY, gguf_model_reader, load_tokenizer
 from prunelab.pruning.report import count_zeros
 
 GGUFType = Literal["F16", "Q8_0", "Q4_0", "IQ4_NL"]
@@ -119,9 +119,8 @@ def gguf_context(file: Path) -> int:
 
 
 def _gguf_field(file: Path, key: str) -> Any:
-    gguf = required("gguf", "Reading a GGUF file", "gguf")
     try:
-        fields = gguf.GGUFReader(file).fields
+        fields = gguf_model_reader(file).fields
         return fields[key.format(architecture=fields["general.architecture"].contents())].contents()
     except (OSError, ValueError, LookupError) as error:
         raise InputError(f"{file} can't be opened as a language model in GGUF: {first_line(error)}") from error

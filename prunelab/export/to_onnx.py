@@ -93,11 +93,17 @@ class _Embedder(Predictor):
 
 
 class OnnxNetwork(nn.Module):
-    """An ONNX file, which can be called on a batch as the network that it was made from is."""
+    """An ONNX file, which can be called on a batch as the network that it was made from is.
 
-    def __init__(self, file: Path) -> None:
+    Args:
+        like: That network, whose config names the classes.
+    """
+
+    def __init__(self, file: Path, like: nn.Module | None = None) -> None:
         super().__init__()
         self._session = _session(file)
+        if hasattr(like, "config"):
+            self.config = like.config
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return self.outputs(*args, **kwargs)[0]

@@ -23,7 +23,7 @@ from transformers import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, has_file
 
-from prunelab.compat.transformers import loaded_revision, optional_file, remember_revision
+from prunelab.compat.transformers import loaded_revision, optional_file, remember_batching, remember_revision
 from prunelab.core.errors import InputError, first_line, required
 from prunelab.core.files import digest, is_out_of_space
 from prunelab.core.paging import Spill, mapped_tensors, spilling
@@ -234,10 +234,21 @@ def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and path.is_file()
 
 
+def gguf_model_reader(file: Path) -> Any:
+    """Raises ValueError unless the file holds a whole model."""
+    reader = required("gguf", str(file), "gguf").GGUFReader(file)
+    kind, parts = (reader.get_field(key) and reader.fields[key].contents() for key in ("general.type", "split.count"))
+    if kind not in (None, "model"):
+        raise ValueError(f"it holds no model, but an {kind}")
+    if parts and parts > 1:
+        raise ValueError(f"it is one of {parts} parts. Join them with `llama-gguf-split --merge`")
+    return reader
+
+
 def load_gguf(file: Path) -> PreTrainedModel:
     """With its weights in float32 again."""
     try:
-        reader = required("gguf", str(file), "gguf").GGUFReader(file)
+        reader = gguf_model_reader(file)
         if any(tensor.name.startswith(("rope_freqs", "rope_factors")) for tensor in reader.tensors):
             raise ValueError("transformers would drop its rotary scaling. Use the safetensors export")
         stored = AutoModelForCausalLM.from_pretrained(
@@ -286,6 +297,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any | None:
         )
     except (OSError, ValueError):
         return None
+    remember_batching(tokenizer)
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
 

@@ -89,7 +89,7 @@ class Scores:
             batches = iter(self.evaluation.batches(trainer, module, self._data, "test"))
             first = next(batches, None)
             if first is not None:
-                store = WeightStore(OnnxNetwork(file), torch.device("cpu"))
+                store = WeightStore(OnnxNetwork(file, module.network), torch.device("cpu"))
                 figures = score(store, module.task_for(first), chain([first], batches))
                 self._result.metrics["onnx_int8"] = figures
                 self.log("onnx_int8", figures)

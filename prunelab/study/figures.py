@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+from PIL import Image
 
 from prunelab.core.files import atomic
 from prunelab.core.notes import note
@@ -25,6 +26,7 @@ _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _HEIGHT, _LABEL_WIDTH = 3.4, 64  # inches, and characters
 _BASELINE_STYLES = ("--", ":", "-.")
 _MOST_TICKS = 10
+_CREATOR = "prunelab"
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=_COLOURS),
     "axes.spines.top": False,
@@ -53,9 +55,19 @@ def panels(count: int, path: Path) -> Iterator[list[Axes]]:
                 partial,
                 format=path.suffix[1:].lower(),
                 dpi=200,
+                metadata={"Creator": _CREATOR},
                 bbox_inches="tight",
                 bbox_extra_artists=[*figure.get_default_bbox_extra_artists(), *legends],
             )
+
+
+def is_our_picture(path: Path) -> bool:
+    """Whether `panels` drew a PNG file."""
+    try:
+        with Image.open(path) as picture:
+            return picture.info.get("Creator") == _CREATOR
+    except OSError:
+        return False
 
 
 def log_scale(axis: Any) -> None:

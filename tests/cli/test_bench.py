@@ -3,6 +3,7 @@
 import csv
 import math
 import shutil
+import subprocess
 from copy import deepcopy
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from prunelab import load
+from prunelab import load, save
+from prunelab.bench import llama_cpp
 from prunelab.bench.contender import Contender
 from prunelab.bench.half_windows import HalfWindows, first_scored
 from tests.support import BYTE_TEXT, sentences, tiny_classifier, tiny_lm
@@ -71,6 +73,7 @@ def test_without_llama_cpp_the_figures_are_those_of_the_run(fit, command, dense,
     assert rows["'=run/model.gguf"]["prompt_speed"] == ""
     assert "beaten on every count" in outcome.out
     assert "weren't scored in llama.cpp" in outcome.out
+    assert "compared only with each other: =run/model.gguf, control" in outcome.out
     assert Path("table.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -154,6 +157,59 @@ def test_a_padded_vocabulary_has_no_divergence(command, dense, byte_tokenizer, u
     assert int(table()["padded"]["bytes"]) == Path("padded/model.safetensors").stat().st_size
 
 
+def test_a_runs_tokenizer_is_not_forced_on_a_model_that_has_its_own(fit, command, dense, tokenizer, untimed):
+    tiny_lm("llama", **SIZES).save_pretrained("rival")
+    tokenizer.save_pretrained("rival")
+    fit(*dense, "--model.tokenizer=dense")
+    outcome = command(
+        "bench", "out", "out/model", "rival", "--data.test=test.txt", "--no_controls", "--output=table.csv"
+    )
+    assert outcome.status == 0, outcome.err
+    assert list(table())[1:] == ["out", "rival"]
+    assert table()["rival"]["kl_divergence"] == ""
+    assert "Bits a byte" in outcome.out
+
+
+@pytest.mark.slow
+def test_a_gguf_files_padding_tokens_make_no_other_vocabulary(fit, command, dense, untimed, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    run = fit(*dense, "--evaluate.kl_divergence=true")
+    save(load("dense"), "dense.gguf", "gguf")
+    outcome = command("bench", "dense.gguf", "out", "--data.test=test.txt", "--no_controls", "--output=table.csv")
+    assert outcome.status == 0, outcome.err
+    expected = run.result["metrics"]["final"]["kl_divergence"]
+    assert float(table()["out"]["kl_divergence"]) == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(("hidden", "neurons", "controls"), [(48, 80, []), (32, 48, [", 18% left unrounded"] * 2)])
+def test_a_control_says_what_could_not_be_rounded(command, config, byte_tokenizer, untimed, hidden, neurons, controls):
+    sizes = {"hidden_size": hidden, "intermediate_size": neurons, "num_key_value_heads": 4}
+    for part in (tiny_lm("llama", **SIZES | sizes), byte_tokenizer):
+        part.save_pretrained("odd")
+    flags = ["--data.test=test.txt", "--data.sequence_length=32", "--batch_size=2", "--output=table.csv"]
+    assert command("bench", "odd", *flags).status == 0
+    # Of a block's 4 * 32 * 32 + 3 * 32 * 48 weights, the last matrix's 32 * 48 have 48 inputs.
+    assert [name[name.index(",") :] for name in list(table())[1:]] == controls
+
+
+@pytest.mark.skipif(not shutil.which("llama-gguf-split"), reason="needs llama.cpp")
+def test_a_path_with_a_comma_is_timed_and_a_part_of_a_file_is_refused(command, dense):
+    save(load("dense"), "lr=1,s=5/a,b.gguf", "gguf")
+    assert llama_cpp.time_file(Path("lr=1,s=5/a,b.gguf"), 8, 2, 2, torch.device("cpu"))["prompt_speed"] > 0
+    split = ["llama-gguf-split", "--split-max-tensors", "9", "lr=1,s=5/a,b.gguf", "part"]
+    subprocess.run(split, check=True, capture_output=True)
+    outcome = command("bench", str(min(Path().glob("part-*"))))
+    assert (outcome.status, "llama-gguf-split --merge" in outcome.err) == (2, True)
+
+
+def test_the_plot_replaces_only_an_earlier_plot(command, dense, untimed):
+    flags = ["dense", "--data.test=test.txt", "--data.sequence_length=32", "--no_controls", "--output=table.csv"]
+    assert [command("bench", *flags).status for _ in range(2)] == [0, 0]
+    Path("table.png").write_text("mine")
+    assert "would replace table.png" in command("bench", *flags).err
+    assert Path("table.png").read_text() == "mine"
+
+
 def test_a_dense_model_that_has_changed_is_not_taken_for_the_runs(fit, command, dense):
     fit(*dense)
     tiny_lm("llama", **SIZES, initializer_range=0.2).save_pretrained("dense")
@@ -186,6 +242,9 @@ def test_an_onnx_file_takes_the_ids_of_its_own_vocabulary(fit, command, config, 
         ("dense dense --output=a.txt", "must be a .csv"),
         ("dense --output=a.png", "needs test data"),
         ("dense --no_controls", "Add --data.test"),
+        ("dense --output=test.txt/a.csv", "is a file"),
+        ("absent.gguf --dtype=float16", "run in torch"),
+        ("dense --data.test=test.txt --evaluate.kl_divergence=false", "would do nothing"),
         ("dense --data.test=absent.txt --data.sequence_length=16", "absent.txt"),
         ("dense --data.test=test.txt --evaluate.tasks=[piqa]", "data.test alone"),
         ("dense --data.test=test.txt --model.revision=v2", "which model"),

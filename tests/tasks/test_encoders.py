@@ -106,7 +106,8 @@ def test_entities_are_scored_as_seqeval_scores_the_export(fit, base, tokenizer):
         "--data.test=test.jsonl",
         "--data.sequence_length=16",
     ]
-    run = fit(*base, *flags, "--trainer.max_steps=20", "--pruning.method=SparseGPT")
+    run = fit(*base, *flags, "--trainer.max_steps=20", "--pruning.method=SparseGPT", "--export.formats=[onnx_int8]")
+    assert run.result["metrics"]["onnx_int8"]["f1"] == pytest.approx(run.result["metrics"]["final"]["f1"], abs=0.1)
     network, words = load(run.folder), [line[::-1] for line in LINES[:9]]
     found = network(torch.tensor(list(map(tokenizer.convert_tokens_to_ids, words)))).logits.argmax(-1).tolist()
     expected = f1_score(
