@@ -13,7 +13,7 @@ from prunelab.core.errors import InputError, check_at_least
 from prunelab.core.notes import note, unreported
 from prunelab.data.chat_tokens import check_template_reads, closing_tokens, encode
 from prunelab.data.columns import has_column, is_chat
-from prunelab.data.contents import SplitData
+from prunelab.data.contents import SplitData, longest_example
 from prunelab.data.conversations import Conversation, conversation_in, plain_conversation
 from prunelab.data.decoding import file_kind, text_pieces
 from prunelab.data.protocol import RunProtocol
@@ -21,6 +21,7 @@ from prunelab.data.readers import TABLE_KINDS, located_rows
 from prunelab.data.rows import Rows, padded, token_batch
 from prunelab.data.text import TextData
 from prunelab.data.windows import IGNORED
+from prunelab.models.pieces import token_bytes
 from prunelab.models.pretrained import load_tokenizer
 
 _COLUMNS = ("prompt", "instruction", "question", "messages", "conversations")
@@ -51,6 +52,7 @@ class _Chats(Rows):
         super().__init__(data, _COLUMNS, "")
         self._template = data.chat_template
         self._encoded: dict[Any, tuple[np.ndarray, np.ndarray]] = {}
+        self._scored_lengths: dict[Any, int] = {}  # in place of `limit`, once the tokenizer has changed
 
     def parse(self, row: Mapping[str, Any], where: str, folder: Path | None) -> tuple[Conversation, Conversation]:
         messages = (conversation_in if self.rules.reads_whole_rows else plain_conversation)(row, where)
@@ -94,13 +96,39 @@ class _Chats(Rows):
             )
         self.tokenizer = tokenizer
 
+    def encode_again(self, model: nn.Module) -> None:
+        """Each conversation is scored up to the same place in its text, however many tokens that takes now."""
+        old_bytes, before = token_bytes(self.tokenizer), self._encoded
+        lengths = {example: self._scored_lengths.get(example, self.limit) for example in before}
+        super().encode_again(model)
+        new_bytes, context = token_bytes(self.tokenizer), longest_example(model, None)
+        self._scored_lengths = {}
+        for example, (ids, _) in self._encoded.items():
+            scored, length = before[example][0][: lengths[example]], len(ids)
+            if len(scored) < len(before[example][0]):
+                length = len(scored)
+                if old_bytes is not None and new_bytes is not None:
+                    length = int(np.searchsorted(_ends(ids, new_bytes), _ends(scored, old_bytes)[-1], "right"))
+            self._scored_lengths[example] = min(length, context or length)
+
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
-        rows = [[part[: self.limit] for part in self._encoded[sample]] for sample in samples]
+        return self._batch(samples, [self.limit] * len(samples))
+
+    def collate_for_scoring(self, samples: list[Any]) -> dict[str, Tensor]:
+        return self._batch(samples, [self._scored_lengths.get(sample, self.limit) for sample in samples])
+
+    def _batch(self, samples: list[Any], lengths: list[int | None]) -> dict[str, Tensor]:
+        rows = [[part[:length] for part in self._encoded[each]] for each, length in zip(samples, lengths, strict=True)]
         labels = padded((np.where(learned, ids, IGNORED).tolist() for ids, learned in rows), IGNORED)
         return token_batch([ids.tolist() for ids, _ in rows], self.tokenizer) | {"labels": labels}
 
     def protocol(self) -> RunProtocol:
         return super().protocol() | {"window": self.limit}
+
+
+def _ends(ids: np.ndarray, sizes: Tensor) -> np.ndarray:
+    """Where each token ends in its text, in bytes. A special token counts as one."""
+    return sizes.numpy()[ids].clip(min=1).cumsum()
 
 
 def _read_template(name: str) -> str:

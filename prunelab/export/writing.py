@@ -12,6 +12,7 @@ from safetensors.torch import save_model
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from prunelab.compat.transformers import restore_batching
 from prunelab.core.errors import ExportError
 from prunelab.core.notes import note
 from prunelab.core.paging import VALUES_AT_ONCE, spilling
@@ -95,6 +96,7 @@ def write_export(
                 sort_metadata(partial / WEIGHTS)  # which names the tied weights
         copies_tokenizer = source is not None and (tokenizer is None or provenance.own_tokenizer)
         if tokenizer is not None and not copies_tokenizer:
+            restore_batching(tokenizer)
             tokenizer.save_pretrained(partial)
         if source:
             if source.unused and source.keeps_unused:

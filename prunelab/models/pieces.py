@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from prunelab.compat.torch import tree_leaves
+from prunelab.compat.transformers import remember_batching, restore_batching
 from prunelab.core.errors import InputError
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -64,6 +65,7 @@ class Pieces:
     """
 
     def __init__(self, tokenizer: Any) -> None:
+        restore_batching(tokenizer)
         self.tokenizer, self._definition = tokenizer, definition_of(tokenizer)
         self._model = model = self._definition.get("model", {})
         if model.get("type") not in _KINDS or model.get("end_of_word_suffix"):
@@ -128,6 +130,9 @@ class Pieces:
         if smaller.get_vocab() != wanted:
             raise InputError(f"a {type(smaller).__name__} numbers some of its tokens itself")
         smaller.name_or_path = self.tokenizer.name_or_path
+        if hasattr(smaller, "english_spelling_normalizer"):  # Whisper's, which save_pretrained leaves out
+            smaller.english_spelling_normalizer = self.tokenizer.english_spelling_normalizer
+        remember_batching(smaller)
         return smaller
 
     def _cut_definition(self, new_ids: Mapping[int, int]) -> dict[str, Any]:

@@ -204,9 +204,9 @@ def shown_metrics(figures: Figures) -> list[str]:
 
 
 def headline_metrics(figures: Figures, by_bytes: bool = False) -> list[str]:
-    """Without the losses, unless there is nothing else. `by_bytes` has bits a byte in place of the perplexity."""
+    """Without the losses, unless there is nothing else. `by_bytes` is for models of several vocabularies."""
     shown = shown_metrics(figures)
-    left_out = ("loss", "perplexity" if by_bytes and "bits_per_byte" in figures else "bits_per_byte")
+    left_out = ("loss", "perplexity" if by_bytes else "bits_per_byte")
     return [name for name in shown if name.startswith(TASKS) or metric_parts(name)[2] not in left_out] or shown
 
 

@@ -7,6 +7,7 @@ from prunelab.pruning.shrinking.goal import parameter_count
 from prunelab.runs.result import Origin, Sparsity
 from prunelab.stages.context import Context
 from prunelab.stages.cutting import Cutting
+from prunelab.stages.inherited_rounding import is_rounded_without_masks
 from prunelab.stages.runner import Runner
 from prunelab.stages.shrink import Shrink
 
@@ -18,7 +19,7 @@ def sparsity_of(runner: Runner, report: PruningReport, origin: Origin | None) ->
         return _after_shrinking(runner, report, origin)
     targeted = sum(layer.size for layer in report.layers)
     # Beside masks, an earlier run's rounding left zeros that are held too. Pruning further takes them over.
-    is_free = any(target.weight in context.only_rounded for target in context.scope.targets)
+    is_free = is_rounded_without_masks(runner.stages.sections.lineage)
     keeps_rounding = origin and origin.get("inherited") and not is_free and not any(context.pruned.values())
     earlier = origin.get("rounded_zeros", 0) if origin and keeps_rounding else 0
     pruned = report.model_sparsity - earlier / parameters

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunelab.core.errors import InputError
 from prunelab.models.pretrained import OWN_TOKENIZER, load_tokenizer
 from prunelab.models.scope import model_to_shrink
 from prunelab.pruning.calibration.batches import CalibrationData
@@ -18,8 +19,16 @@ class BatchText(Text):
 
     @cached_property
     def tokenizer(self) -> Any:
-        name = getattr(model_to_shrink(self._network), "name_or_path", None)
-        return self._given or vars(self._network).get(OWN_TOKENIZER) or (load_tokenizer(name) if name else None)
+        name, cut = (
+            getattr(model_to_shrink(self._network), "name_or_path", None),
+            vars(self._network).get(OWN_TOKENIZER),
+        )
+        if cut is not None and self._given is not None and self._given.get_vocab() != cut.get_vocab():
+            raise InputError(
+                "The network's vocabulary has been cut, and this tokenizer's hasn't. Leave it out, and encode the "
+                "batches with the earlier report's `tokenizer`."
+            )
+        return self._given or cut or (load_tokenizer(name) if name else None)
 
     def tokens(self) -> Iterator[Tensor]:
         labels_too = predicts_tokens(model_to_shrink(self._network))

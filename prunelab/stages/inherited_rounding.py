@@ -29,13 +29,17 @@ def roundings_of(lineage: Lineage) -> list[Quantize]:
     return list(found.values())[::-1]
 
 
+def is_rounded_without_masks(lineage: Lineage) -> bool:
+    return bool(roundings_of(lineage)) and not any(map(_is_masked, lineage))
+
+
 def only_rounded(network: nn.Module, lineage: Lineage) -> set[Tensor]:
     """The weights whose zeros all come from rounding. Beside a mask's zeros, rounding's can't be told apart."""
     roundings = roundings_of(lineage)
     of_embeddings = [GRIDS[each.embeddings] for each in roundings if each.embeddings]
     embeddings = token_matrices(network).values() if of_embeddings else ()
     found: set[Tensor] = {weight for weight in embeddings if any(grid.holds(weight.detach()) for grid in of_embeddings)}
-    if not roundings or any(map(_is_masked, lineage)):
+    if not is_rounded_without_masks(lineage):
         return found
     grids, modules = (
         {GRIDS[str(each.format)] for each in roundings},

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.runs.result import RunResult, is_count, lower_is_better
-from prunelab.study.protocols import describe_protocol, protocol_of
+from prunelab.study.protocols import before_the_cut, describe_protocol, protocol_of, protocol_of_metric
 
 STAGES = ("dense", "start", "shrunk", "pruned", "final", "validation")
 DENSE_CONTROL = "dense control"  # in place of the method of a run that pruned nothing
@@ -22,6 +22,7 @@ DENSE_CONTROL = "dense control"  # in place of the method of a run that pruned n
 _USUAL = {"pruning.method": "Magnitude", "pruning.pattern": "unstructured", "pruning.allocation": "Uniform"}
 _USUAL |= {"model.finetune": "Full", "model.learning_rate": "0.0001", "label": ""}
 _UNSET = ("default", "")
+_BY_TOKEN = ("loss", "perplexity")  # these don't compare across vocabularies
 
 
 @dataclass(frozen=True)
@@ -145,9 +146,10 @@ def find_runs(paths: Sequence[Path], labels: Sequence[str] = ()) -> dict[Path, R
 
 
 def compare(results: Iterable[RunResult], metric: str | None = None) -> list[Comparison]:
-    by_protocol: dict[str, list[RunResult]] = defaultdict(list)
+    results, by_protocol = list(results), defaultdict[str, list[RunResult]](list)
+    by_text = any(map(_cuts_vocabulary, results)) and not (metric or "").endswith(_BY_TOKEN)
     for result in results:
-        by_protocol[protocol_of(result)] += trainings_of(result)
+        by_protocol[protocol_of(before_the_cut(result) if by_text else result)] += trainings_of(result)
     comparisons = [_comparison(protocol, group, metric) for protocol, group in by_protocol.items()]
     alike = Counter(each.description for each in comparisons)
     return [
@@ -158,6 +160,10 @@ def compare(results: Iterable[RunResult], metric: str | None = None) -> list[Com
     ]
 
 
+def _cuts_vocabulary(result: RunResult) -> bool:
+    return result.protocol.get("cuts_vocabulary", False)
+
+
 def _leave_out(file: Path, reason: str) -> None:
     note(f"{file.parent} is left out: {reason}.")
 
@@ -165,7 +171,9 @@ def _leave_out(file: Path, reason: str) -> None:
 def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None) -> Comparison:
     shared = [name for name in results[0].metrics["final"] if all(name in r.metrics["final"] for r in results)]
     shared = [name for name in shared if not is_count(name)]
-    metric = metric or next((name for name in shared if name != "loss"), "loss")
+    is_cut = any(map(_cuts_vocabulary, results))
+    metric = metric or next((name for name in shared if name not in (_BY_TOKEN if is_cut else ["loss"])), "loss")
+    stages = ("final", "validation") if is_cut and metric.endswith(_BY_TOKEN) else STAGES
     if metric not in shared:
         raise InputError(f"--metric is {metric}, but these runs have only {', '.join(shared)}.")
     groups: dict[str, list[RunResult]] = defaultdict(list)
@@ -192,7 +200,7 @@ def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None)
             fmean(result.sparsity[share] for result in group),
             {
                 stage: Spread.of([result.metrics[stage][metric] for result in group])
-                for stage in STAGES
+                for stage in stages
                 if all(metric in result.metrics.get(stage, {}) for result in group)
             },
             each,
@@ -200,7 +208,8 @@ def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None)
         for each, group in zip(settings, groups.values(), strict=True)
     ]
     rows.sort(key=lambda row: round(row.sparsity, 4))
-    return Comparison(protocol, metric, unit, rows, describe_protocol(results[0]), all(map(is_pretrained, results)))
+    description = protocol_of_metric(results[0], metric)[1] if is_cut else describe_protocol(results[0])
+    return Comparison(protocol, metric, unit, rows, description, all(map(is_pretrained, results)))
 
 
 def is_compressed(result: RunResult) -> bool:

@@ -31,6 +31,15 @@ def protocol_of(result: RunResult) -> str:
     return "; ".join(parts + _task(result))
 
 
+def before_the_cut(result: RunResult) -> RunResult:
+    """For its protocol, which is then the same for runs that scored the same text with any part of a vocabulary."""
+    counts = {"final": result.metrics.get("start") or result.metrics.get("dense") or result.metrics["final"]}
+    if "validation" in result.metrics:
+        sizes = result.protocol.get("tokens") or result.protocol.get("examples") or {}
+        counts["validation"] = {"count": sizes.get("validation", 0)}
+    return replace(result, metrics=counts)
+
+
 def describe_protocol(result: RunResult) -> str:
     parts = [f"{split} on {amount} of {_data_name(result, split)}" for split, amount in _amounts(result).items()]
     return "; ".join(parts + _rules(result) + _task(result))

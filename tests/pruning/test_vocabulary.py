@@ -204,6 +204,69 @@ def test_a_run_scores_the_same_text_before_and_after(fit, source, limit):
     assert "dense" not in later.result["metrics"]
 
 
+ONE_SHOT = ["--pruning.sparsity=null", "--trainer.max_steps=0"]
+
+
+def test_a_report_compares_cuts_by_their_bits_a_byte(fit, command, source):
+    runs = [fit(*source, *ONE_SHOT, f"--shrink.parameters={share}", name=f"cuts/{share}") for share in (0.88, 0.95)]
+    assert len({run.result["metrics"]["final"]["count"] for run in runs}) == 2
+    said = command("report", "cuts")
+    assert "protocols" not in said.out + said.err
+    assert all(f"{run.result['metrics']['final']['bits_per_byte']:.4f}" in said.out for run in runs), said.out
+    dense = f"{runs[0].result['metrics']['dense']['perplexity']:.2f}"
+    assert dense not in said.out + command("report", "cuts", "--metric=perplexity").out
+
+
+def test_conversations_are_scored_on_the_same_text_however_long_the_cut_makes_them(fit, source):
+    answers = ["wrinkled jackdaws", "quick brown fox " * 9]
+    rows = {"train": [(line[:9], line[9:]) for line in sentences(40, 0)], "test": [("ba", each) for each in answers]}
+    for split, pairs in rows.items():
+        Path(f"{split}.jsonl").write_text("\n".join(json.dumps({"prompt": q, "completion": a}) for q, a in pairs))
+    template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
+    Path("template.jinja").write_text(template)
+    data = ["--data=ChatData", "--data.train=train.jsonl", "--data.test=test.jsonl", "--data.sequence_length=12"]
+    metrics = fit(*source, *ONE_SHOT, *data, "--data.chat_template=template.jinja").result["metrics"]
+    scored = [each["loss"] * each["count"] / math.log(2) / each["bits_per_byte"] for each in metrics.values()]
+    assert metrics["final"]["count"] > 2 * 12
+    assert scored[list(metrics).index("final")] == pytest.approx(scored[0])  # the bytes
+    assert next(iter(metrics)) == "dense"
+
+
+def test_the_exported_tokenizer_truncates_as_the_source_does(fit, source):
+    stored = Tokenizer.from_file("source/tokenizer.json")
+    stored.enable_truncation(128)
+    stored.save("source/tokenizer.json")
+    fit(*source, *ONE_SHOT)
+    exported = Tokenizer.from_file("out/model/tokenizer.json")
+    assert (exported.truncation["max_length"], exported.padding) == (128, None)
+
+
+def test_whispers_spelling_rules_stay(tmp_path):
+    (tmp_path / "normalizer.json").write_text('{"colour": "color"}')
+    model = json.loads(trained("bytes").backend_tokenizer.to_str())["model"]
+    merges, rules = list(map(tuple, model["merges"])), str(tmp_path / "normalizer.json")
+    pieces = Pieces(transformers.WhisperTokenizer(vocab=model["vocab"], merges=merges, normalizer_file=rules))
+    assert pieces.cut(sorted(pieces.essential())).english_spelling_normalizer == {"colour": "color"}
+
+
+def test_a_banned_word_stays_banned():
+    old = trained("bytes")
+    network = model_for(old)
+    network.generation_config.bad_words_ids = [old(" wrinkled", add_special_tokens=False).input_ids]
+    new = prune(network, pattern="vocabulary", sparsity=0.25, calibration=batches(old), tokenizer=old).tokenizer
+    assert network.generation_config.bad_words_ids == [new(" wrinkled", add_special_tokens=False).input_ids]
+
+
+def test_the_tokenizer_from_before_a_cut_is_refused(tmp_path):
+    old = trained("bytes")
+    network, options = model_for(old), {"pattern": "vocabulary", "sparsity": 0.1, "tokenizer": old}
+    new = prune(network, **options, calibration=batches(old)).tokenizer
+    save(network, tmp_path / "cut")
+    for cut in (network, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "cut")):
+        with pytest.raises(InputError, match=r"has been cut|before a cut"):
+            prune(cut, **options, calibration=batches(new))
+
+
 def test_no_file_of_the_old_tokenizer_is_exported(fit, source):
     old = ["tekken.json", "unigram.json", "cl100k.tiktoken"]
     hub_folder = Path("models--team--source/snapshots/0")  # all of whose files are public

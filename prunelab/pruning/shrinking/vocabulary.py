@@ -22,7 +22,7 @@ from prunelab.models.modes import without_cache
 from prunelab.models.pieces import Pieces
 from prunelab.models.sampling import writes_text
 from prunelab.models.slicing import keep
-from prunelab.models.token_ids import configs_of, ids_in, renumbered
+from prunelab.models.token_ids import configs_of, ids_in, phrases_in, renumbered
 from prunelab.pruning.shrinking.base import Kept, ShrinkingContext
 from prunelab.pruning.shrinking.units import Transformer, UnavailableError, Unit
 
@@ -121,6 +121,10 @@ class Vocabulary(Unit):
         self.axes = {name: found[0] for name, found in axes.items()}
         try:
             self._pieces = Pieces(text.tokenizer)
+            if not text.tokenizer.added_tokens_decoder.keys() >= set(range(self.size, len(text.tokenizer))):
+                raise InputError(
+                    f"the tokenizer has more tokens than the model's {self.size:,}, as the one from before a cut would"
+                )
             self._counts = self._counted(text)
             self._likeliest = [token for token in self._pieces.likeliest_first if token < self.size]
             self._order, self._least = self._ordered()
@@ -146,7 +150,8 @@ class Vocabulary(Unit):
                     add(self._pieces.parts(token))
                     order[token] = None
 
-        add(sorted(self._pieces.essential().union(*map(ids_in, configs_of(self.model.model)))))
+        configs = list(configs_of(self.model.model))
+        add(sorted(self._pieces.essential().union(*map(ids_in, configs), *map(phrases_in, configs))))
         least, seen = len(order), [token for token in self._likeliest if self._counts[token]]
         add(sorted(seen, key=lambda token: -self._counts[token]))
         add(self._likeliest)
