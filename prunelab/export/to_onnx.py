@@ -102,7 +102,7 @@ class OnnxNetwork(nn.Module):
     def __init__(self, file: Path, like: nn.Module | None = None) -> None:
         super().__init__()
         self._session = _session(file)
-        if hasattr(like, "config"):
+        if like is not None and hasattr(like, "config"):
             self.config = like.config
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
