@@ -136,8 +136,7 @@ class Solver:
     def _refit_blocks(self) -> None:
         targets, journal = self._refitted(), self.context.journal.part("refit")
         self.kept = journal.processes.first(self.kept)
-        # The other rankings are published baselines, and calibrate as their papers do.
-        context = self.context.shared(targets, with_openings=self.context.ranking == "error")
+        context = self.context.shared(targets, with_openings=True)
         if context.weigh_outputs and not (context.reconstruction or (self.readers and context.ranking == "error")):
             note("pruning.weigh_outputs was ignored. It needs reconstruction, or ADMM on neurons or heads")
         elif context.weigh_outputs:
