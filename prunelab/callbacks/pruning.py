@@ -158,7 +158,8 @@ class PruningCallback(PruningSection, MaskCallback):
             # Another module's step may do anything, so it isn't run by default unless it offers batches for this.
             prefers_calibration=isinstance(module, PrunableModule)
             or any(hasattr(owner, "calibration_dataloader") for owner in (datamodule_of(trainer), module)),
-            lineage=() if coming_checkpoint(trainer) else ancestry(network_of(module)).lineage,
+            # What the network has been through here may be the very stages that a checkpoint goes on with.
+            lineage=ancestry(network_of(module), in_this_process=not coming_checkpoint(trainer)).lineage,
         )
         self.stage_list = StageList(sections, _with_the_fit(self.stages), trains=True)
         self.index = self.stage_list.last_train

@@ -28,6 +28,7 @@ from prunelab.pipeline.start import describe_calibration, describe_origin, descr
 from prunelab.pipeline.trainings import Training
 from prunelab.runs.folder import RunFolder
 from prunelab.stages.cutting import Cutting
+from prunelab.stages.inherited_rounding import is_rounded_without_masks
 from prunelab.stages.runner import Runner
 from prunelab.stages.stage_list import StageList
 from prunelab.training.data_parallel import processes_of
@@ -128,6 +129,8 @@ class Run:
             stored_width=self.export.dtype_for(module).itemsize,
             check_plan=self.export.formats.fault_in_plan,
         )
+        if result.origin and result.starts_pruned and not is_rounded_without_masks(self.stages.sections.lineage):
+            runner.context.inherit_rounded_zeros(result.origin.get("rounded_zeros", 0))
         for training in self.trainings.values():
             training.check(module, runner)
         self.evaluation.check(module, self.data)

@@ -51,6 +51,7 @@ class StageReport:
         public = redacted(tree_map(_without_folders, self.settings))
         facts = {"name": self.name, "settings": public, "parameters": self.parameters, "sparsity": self.sparsity}
         facts |= {"steps": self.steps or None, "skipped": "skipped" in self.details or None}
+        facts["rounded"] = self.details.get("rounded")
         return {key: value for key, value in facts.items() if value is not None}
 
 

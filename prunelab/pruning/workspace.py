@@ -59,6 +59,7 @@ class Workspace:
         self.quantized: dict[Selection, str] = {}
         self.quantized_embeddings: str | None = None
         self.only_rounded: set[Tensor] = set()
+        self._rounded_share = 0.0  # of the masks' zeros
         self.shrinker: Shrinker | None = None
         self.starting_parameters = parameter_count(self.network)
         self.notes: Notes = {}
@@ -80,6 +81,20 @@ class Workspace:
         self.masks.cover(self.network, self.scopes.union(self.masked).targets)
         for target in self._inherited():
             self.masks[target.path].fill_(True)
+
+    def inherit_rounded_zeros(self, count: int) -> None:
+        """That many of the zeros that the masks hold came from an earlier run's rounding. Nothing says which."""
+        self._rounded_share = min(1, count / max(1, self._masked_zeros(self.masks.targets)))
+
+    def held_rounded_zeros(self, targets: list[Target]) -> int:
+        """Those targets' share of them. Pruning further takes them over."""
+        if not self._rounded_share or any(self.pruned.values()):
+            return 0
+        return round(self._rounded_share * self._masked_zeros(targets))
+
+    def _masked_zeros(self, targets: list[Target]) -> int:
+        paths = set(self.masks) - token_matrices(self.network).keys()
+        return sum(count_zeros(self.masks[target.path]) for target in targets if target.path in paths)
 
     def _inherited(self) -> list[Target]:
         return [target for target in self.masks.targets if target.weight in self.only_rounded]

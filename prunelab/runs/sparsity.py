@@ -7,7 +7,6 @@ from prunelab.pruning.shrinking.goal import parameter_count
 from prunelab.runs.result import Origin, Sparsity
 from prunelab.stages.context import Context
 from prunelab.stages.cutting import Cutting
-from prunelab.stages.inherited_rounding import is_rounded_without_masks
 from prunelab.stages.runner import Runner
 from prunelab.stages.shrink import Shrink
 
@@ -18,21 +17,18 @@ def sparsity_of(runner: Runner, report: PruningReport, origin: Origin | None) ->
     if context.only_shrunk:
         return _after_shrinking(runner, report, origin)
     targeted = sum(layer.size for layer in report.layers)
-    # Beside masks, an earlier run's rounding left zeros that are held too. Pruning further takes them over.
-    is_free = is_rounded_without_masks(runner.stages.sections.lineage)
-    keeps_rounding = origin and origin.get("inherited") and not is_free and not any(context.pruned.values())
-    earlier = origin.get("rounded_zeros", 0) if origin and keeps_rounding else 0
-    pruned = report.model_sparsity - earlier / parameters
+    earlier, earlier_in_all = map(context.held_rounded_zeros, (context.scope.targets, context.masks.targets))
+    pruned = report.model_sparsity - earlier_in_all / parameters
     figures = Sparsity(
         target=_target(context),
         achieved=max(0.0, report.sparsity - earlier / targeted),
         model=pruned if parameters == first else 1 - (1 - pruned) * parameters / first,
         unit="weights",
     )
-    if report.rounded_zeros or earlier:
+    if report.rounded_zeros or earlier_in_all:
         rounded = context.rounded_zeros()
         figures["rounded"] = (sum(rounded.get(each.path, 0) for each in context.scope.targets) + earlier) / targeted
-        figures["rounded_zeros"] = report.rounded_zeros + earlier
+        figures["rounded_zeros"] = report.rounded_zeros + earlier_in_all
     return figures
 
 

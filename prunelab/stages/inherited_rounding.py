@@ -23,6 +23,8 @@ def roundings_of(lineage: Lineage) -> list[Quantize]:
         settings = stage["settings"]
         if _format_of(stage):
             layers = {key: settings.get(key) for key in ("include", "exclude")}
+            if "rounded" in stage:
+                layers = {"include": stage["rounded"]}
             rounding = found.setdefault(str(layers), Quantize(_format_of(stage), **layers))
             rounding.embeddings = rounding.embeddings or settings.get("embeddings")
             rounding.repeats = True

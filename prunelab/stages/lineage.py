@@ -26,6 +26,7 @@ def report_on(stage: Stage, context: Context, seconds: float) -> StageReport:
 def size_of_model(context: Context) -> dict[str, Any]:
     rounded, targets = context.rounded_zeros(), context.scope.targets
     pruned = sum(count_zeros(target.values()) - rounded.get(target.path, 0) for target in targets)
+    pruned -= context.held_rounded_zeros(targets)
     return {
         "parameters": parameter_count(context.network),
         "sparsity": pruned / max(1, sum(target.size for target in targets)),
@@ -65,11 +66,11 @@ class Ancestry(NamedTuple):
     lineage: list[dict[str, Any]]
 
 
-def ancestry(network: nn.Module) -> Ancestry:
-    """From the export that a network was loaded from, and the stages that it has been through in this process."""
+def ancestry(network: nn.Module, in_this_process: bool = True) -> Ancestry:
+    """From the export that a network was loaded from, and the stages that it has been through `in_this_process`."""
     file, history = (
         Path(getattr(network, "name_or_path", None) or os.devnull, "prunelab.json"),
-        vars(network).get(HISTORY, {}),
+        vars(network).get(HISTORY, {}) if in_this_process else {},
     )
     manifest = json.loads(file.read_bytes()) if file.is_file() else {}
     parameters = (manifest.get("origin") or {}).get("parameters") or history.get("parameters") or 0

@@ -63,13 +63,14 @@ class Quantize(Stage):
     reconstruction: Reconstruction | bool | None = None
 
     settings: Settings = field(init=False, repr=False)
-    # It repeats an earlier run's rounding, so its layers aren't those of this run's `pruning` section.
+    # It repeats an earlier run's rounding, whose layers were chosen and checked in that run.
     repeats: bool = field(default=False, init=False, repr=False)
 
     keeps_masks = True
 
     def filled_from(self, sections: Sections) -> Stage:
         filled = inheriting(self, sections.pruning, but=["include", "exclude"] if self.repeats else [])
+        filled.repeats = self.repeats
         filled.format = self.format or sections.pruning.quantize
         if filled.format is None:
             raise InputError("Its format is missing. Give int8, int4 or iq4_nl.")
@@ -114,7 +115,7 @@ class Quantize(Stage):
         if self.embeddings and (not widths or any(width % GROUP for width in widths)):
             raise InputError(f"Rounding the embeddings needs a language model whose width is a multiple of {GROUP}.")
         own = {target.path for target in targets}
-        for earlier in context.plan.earlier:
+        for earlier in () if self.repeats else context.plan.earlier:
             settings = getattr(earlier, "settings", None)
             if not isinstance(settings, Settings) or not settings.quantize:
                 continue
@@ -162,6 +163,8 @@ class Quantize(Stage):
 def round_to_grid(context: Context, settings: Settings, batches: list[Any]) -> bool:
     """Round the selected layers that aren't on the grid yet. False if there are none."""
     scope, grid = context.scopes[settings.selection], cast(Grid, settings.grid)
+    if any(settings.selection) and context.shrinker:  # the patterns name the layers of the model before it shrank
+        context.details["rounded"] = [target.path for target in scope.targets]
     targets = off_grid(scope.targets, grid)
     if not targets:
         return False

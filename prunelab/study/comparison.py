@@ -14,7 +14,14 @@ from typing import Any, Literal
 from prunelab.core.errors import InputError
 from prunelab.core.notes import note
 from prunelab.runs.result import RunResult, is_count, lower_is_better
-from prunelab.study.protocols import before_the_cut, describe_protocol, protocol_of, protocol_of_metric
+from prunelab.study.protocols import (
+    BY_TOKEN,
+    before_the_cut,
+    describe_protocol,
+    protocol_of,
+    protocol_of_metric,
+    vocabulary_of,
+)
 
 STAGES = ("dense", "start", "shrunk", "pruned", "final", "validation")
 DENSE_CONTROL = "dense control"  # in place of the method of a run that pruned nothing
@@ -22,7 +29,6 @@ DENSE_CONTROL = "dense control"  # in place of the method of a run that pruned n
 _USUAL = {"pruning.method": "Magnitude", "pruning.pattern": "unstructured", "pruning.allocation": "Uniform"}
 _USUAL |= {"model.finetune": "Full", "model.learning_rate": "0.0001", "label": ""}
 _UNSET = ("default", "")
-_BY_TOKEN = ("loss", "perplexity")  # these don't compare across vocabularies
 
 
 @dataclass(frozen=True)
@@ -147,9 +153,10 @@ def find_runs(paths: Sequence[Path], labels: Sequence[str] = ()) -> dict[Path, R
 
 def compare(results: Iterable[RunResult], metric: str | None = None) -> list[Comparison]:
     results, by_protocol = list(results), defaultdict[str, list[RunResult]](list)
-    by_text = any(map(_cuts_vocabulary, results)) and not (metric or "").endswith(_BY_TOKEN)
+    by_text = any(map(_cuts_vocabulary, results)) and not (metric or "").endswith(BY_TOKEN)
     for result in results:
-        by_protocol[protocol_of(before_the_cut(result) if by_text else result)] += trainings_of(result)
+        protocol = protocol_of(before_the_cut(result) if by_text else result) + vocabulary_of(result, metric or "")
+        by_protocol[protocol] += trainings_of(result)
     comparisons = [_comparison(protocol, group, metric) for protocol, group in by_protocol.items()]
     alike = Counter(each.description for each in comparisons)
     return [
@@ -172,8 +179,8 @@ def _comparison(protocol: str, results: Sequence[RunResult], metric: str | None)
     shared = [name for name in results[0].metrics["final"] if all(name in r.metrics["final"] for r in results)]
     shared = [name for name in shared if not is_count(name)]
     is_cut = any(map(_cuts_vocabulary, results))
-    metric = metric or next((name for name in shared if name not in (_BY_TOKEN if is_cut else ["loss"])), "loss")
-    stages = ("final", "validation") if is_cut and metric.endswith(_BY_TOKEN) else STAGES
+    metric = metric or next((name for name in shared if name not in (BY_TOKEN if is_cut else ["loss"])), "loss")
+    stages = ("final", "validation") if is_cut and metric.endswith(BY_TOKEN) else STAGES
     if metric not in shared:
         raise InputError(f"--metric is {metric}, but these runs have only {', '.join(shared)}.")
     groups: dict[str, list[RunResult]] = defaultdict(list)
@@ -251,6 +258,8 @@ def settings_of(result: RunResult) -> Iterator[tuple[str, Any]]:
     """A list of stages takes the place of the method, and its arguments are settings like any other."""
     if "stages.0" in result.identity:
         result = replace(result, identity=_with_stages_as_method(result))
+    elif result.shrinking and result.stages and all(stage.name != "Prune" for stage in result.stages):
+        result = replace(result, identity={"pruning.method": "Shrink"} | result.identity)
     yield from ((key, value) for key, value in result.identity.items() if key != "seed_everything")
     yield from ((f"content of {key}", value[-8:]) for key, value in result.inputs.items() if value)
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 from prunelab.runs.migrations import rules_of_data
 from prunelab.runs.result import RunResult, metric_parts
 
+BY_TOKEN = ("loss", "perplexity")  # these don't compare across vocabularies
 WINDOW_RULES = {"bos": "Each window opened by BOS", "drop_last_window": "Short last window dropped"}
 
 
@@ -29,6 +30,12 @@ def protocol_of(result: RunResult) -> str:
     parts += [f"{name} version {task['version']}" for name, task in protocol.get("tasks", {}).items()]
     parts += [f"the test split has {protocol['tokens']['test']:,} tokens"] if "tokens" in protocol else []
     return "; ".join(parts + _task(result))
+
+
+def vocabulary_of(result: RunResult, metric: str) -> str:
+    """For a figure by token, what tells a cut vocabulary from another, in which a text may be as long."""
+    is_cut = result.protocol.get("cuts_vocabulary") and metric.endswith(BY_TOKEN)
+    return f"; a cut vocabulary, in {result.stages[-1].parameters} parameters" if is_cut else ""
 
 
 def before_the_cut(result: RunResult) -> RunResult:
@@ -63,7 +70,8 @@ def protocol_of_metric(result: RunResult, metric: str) -> tuple[str, str]:
         protocol["data_hashes"], identity["data.test"] = {"test": own["hash"]}, own["source"]
         figures = figures | {"count": figures[f"datasets.{name}.count"]}
     alone = replace(result, protocol=protocol, identity=identity, metrics={"final": figures})
-    return protocol_of(alone), describe_protocol(alone)
+    vocabulary = vocabulary_of(result, metric)
+    return protocol_of(alone) + vocabulary, describe_protocol(alone) + vocabulary
 
 
 def _amounts(result: RunResult) -> dict[str, str]:

@@ -196,7 +196,8 @@ def test_the_choice_does_not_depend_on_the_batch_size():
 
 
 @torch.no_grad()
-def test_neurons_that_only_fire_on_first_tokens_that_calibration_lacks_stay():
+@pytest.mark.parametrize("method", [ADMM(), Minitron()])
+def test_neurons_that_only_fire_on_first_tokens_that_calibration_lacks_stay(method):
     """Neuron t fires for token t, and only in the first position. Half of them are for tokens that the text has."""
     network = tiny_lm("gpt2", vocab_size=16, hidden_size=32, n_inner=16, num_hidden_layers=1)
     block, axes = network.transformer.h[0], torch.eye(32)
@@ -208,7 +209,7 @@ def test_neurons_that_only_fire_on_first_tokens_that_calibration_lacks_stay():
     block.mlp.c_proj.weight[8:] *= 3  # so that their weights alone would keep the wrong ones
     text = torch.randint(8, (8, 1, 32), generator=torch.Generator().manual_seed(0))
     text[:, :, 0] = torch.arange(8)[:, None] % 2
-    prune(network, ADMM(), 0.5, pattern="neurons", calibration=list(text), calibration_precision="fp32")
+    prune(network, method, 0.5, pattern="neurons", calibration=list(text), calibration_precision="fp32")
     assert block.mlp.c_fc.weight[:16].argmax(0).tolist() == list(range(8))
 
 

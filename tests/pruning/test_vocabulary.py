@@ -217,6 +217,15 @@ def test_a_report_compares_cuts_by_their_bits_a_byte(fit, command, source):
     assert dense not in said.out + command("report", "cuts", "--metric=perplexity").out
 
 
+def test_perplexities_of_two_vocabularies_are_apart_even_on_as_many_tokens(fit, command, source):
+    Path("test.txt").write_text(" ".join(sentences(9, seed=1)))
+    cut = fit(*source, *ONE_SHOT, "--shrink.parameters=0.98", name="runs/cut")
+    narrow = fit(*source, *ONE_SHOT, "--shrink.units=[neurons]", name="runs/narrow")
+    assert cut.result["metrics"]["final"]["count"] == narrow.result["metrics"]["final"]["count"]
+    said = command("report", "runs", "--metric=perplexity").out
+    assert ("2 protocols" in said, "Magnitude" in said) == (True, False)
+
+
 def test_conversations_are_scored_on_the_same_text_however_long_the_cut_makes_them(fit, source):
     answers = ["wrinkled jackdaws", "quick brown fox " * 9]
     rows = {"train": [(line[:9], line[9:]) for line in sentences(40, 0)], "test": [("ba", each) for each in answers]}

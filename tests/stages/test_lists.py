@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from prunelab import Magnitude, PrunableModule, PruningCallback, TextData
 from prunelab.runs.history import read_history
 from tests.support import block_matrices, same_weights, sparsity_of, tiny_lm
 
@@ -278,6 +281,51 @@ def test_a_masks_zeros_stay_in_a_run_that_trains_a_quantised_model(staged, fit):
     run = fit("--model.network=first", "--pruning.sparsity=0")
     assert not any(run.weights[name][weight == 0].any() for name, weight in block_matrices(first.weights).items())
     assert run.result["sparsity"]["achieved"] == pytest.approx(0.25)
+
+
+@pytest.mark.slow
+def test_beside_masks_an_earlier_runs_rounding_still_doesnt_count_as_pruning(staged, fit):
+    first = staged([("Prune", {"method": "Random", "sparsity": 0.25}), INT4], name="first").result
+    assert first["sparsity"]["rounded"] > 0.05
+    trained = fit("--model.network=first", "--pruning.sparsity=0", name="trained").result
+    assert [stage["sparsity"] for stage in trained["stages"]] == pytest.approx([0.25, 0.25])
+    shorter = fit("--model.network=trained", "--pruning.pattern=layers", "--trainer.max_steps=0").result
+    assert shorter["sparsity"]["achieved"] == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_same_weights_are_rounded_again_though_layers_were_renumbered(staged, fit, save_lm):
+    network = tiny_lm("llama", hidden_size=32, num_hidden_layers=3)
+    network.model.layers[0].mlp.down_proj.weight.data *= 1e-3
+    network.model.layers[0].self_attn.o_proj.weight.data *= 1e-3  # so this block goes
+    cut = ("Prune", {"method": "Minitron", "pattern": "layers", "sparsity": 0.34})
+    rounding = ("Quantize", {"format": "int4", "exclude": ["model.layers.1.*"]})
+    first = staged([cut, rounding], f"--model.network={save_lm(network)}", name="first")
+    for run in (first, fit("--model.network=first", "--pruning.sparsity=0")):
+        assert [has_four_bits(run.weights[f"model.layers.{i}.mlp.up_proj.weight"]) for i in range(2)] == [False, True]
+
+
+@pytest.mark.slow
+def test_roundings_of_several_runs_that_overlap_are_all_repeated(staged, fit):
+    staged([INT4], name="first")
+    staged([MLP_INT4], "--model.network=first", name="second")
+    run = fit("--model.network=second", "--pruning.sparsity=0")
+    assert all(map(has_four_bits, block_matrices(run.weights).values()))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_callback_that_resumes_a_quantised_model_rounds_it_again(staged):
+    staged([INT4], name="first")
+    weights = []
+    for checkpoint in (None, "saved/step=2.ckpt"):
+        torch.manual_seed(0)
+        saving = ModelCheckpoint("saved", "{step}", every_n_train_steps=2, save_top_k=-1)
+        trainer = Trainer(max_steps=4, callbacks=[PruningCallback(Magnitude(), 0.3), saving], logger=False)
+        module = PrunableModule("first/model")
+        trainer.fit(module, datamodule=TextData("train.txt", sequence_length=16), ckpt_path=checkpoint)
+        weights.append(block_matrices(module.network.state_dict()))
+    assert all(has_four_bits(weight) for each in weights for weight in each.values())
 
 
 def test_layers_that_are_rounded_to_four_bits_cant_be_rounded_to_eight(staged):
