@@ -41,7 +41,7 @@ def phrases_in(config: Any) -> set[int]:
 
 
 def renumbered(config: Any, new_ids: Mapping[int, int]) -> dict[str, Any]:
-    """The changes to a config. A suppressed token that is gone is dropped."""
+    """The changes to a config. A ban or a bias on a token that is gone is dropped."""
 
     def new(value: Any) -> Any:
         return new_ids.get(value, value) if type(value) is int else value
@@ -54,7 +54,7 @@ def renumbered(config: Any, new_ids: Mapping[int, int]) -> dict[str, Any]:
             changes[key] = tree_map(new, [each for each in value if new_ids.keys() >= set(tree_leaves(each))]) or None
         elif key == _BIASING and value:
             pairs = value.items() if isinstance(value, dict) else value
-            changes[key] = [[list(map(new, ids)), bias] for ids, bias in pairs]
+            changes[key] = [[list(map(new, ids)), bias] for ids, bias in pairs if new_ids.keys() >= set(ids)] or None
         elif key == _FORCING and value:
             changes[key] = [[position, new(token)] for position, token in value]
     return {key: value for key, value in changes.items() if value != vars(config)[key]}

@@ -19,10 +19,8 @@ class BatchText(Text):
 
     @cached_property
     def tokenizer(self) -> Any:
-        name, cut = (
-            getattr(model_to_shrink(self._network), "name_or_path", None),
-            vars(self._network).get(OWN_TOKENIZER),
-        )
+        name = getattr(model_to_shrink(self._network), "name_or_path", None)
+        cut = vars(self._network).get(OWN_TOKENIZER)
         if cut is not None and self._given is not None and self._given.get_vocab() != cut.get_vocab():
             raise InputError(
                 "The network's vocabulary has been cut, and this tokenizer's hasn't. Leave it out, and encode the "

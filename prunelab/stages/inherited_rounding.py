@@ -43,10 +43,8 @@ def only_rounded(network: nn.Module, lineage: Lineage) -> set[Tensor]:
     found: set[Tensor] = {weight for weight in embeddings if any(grid.holds(weight.detach()) for grid in of_embeddings)}
     if not is_rounded_without_masks(lineage):
         return found
-    grids, modules = (
-        {GRIDS[str(each.format)] for each in roundings},
-        dict(network.named_modules(remove_duplicate=False)),
-    )
+    grids = {GRIDS[str(each.format)] for each in roundings}
+    modules = dict(network.named_modules(remove_duplicate=False))
     targets = (target_at(path, modules) for path, weight in network.named_parameters() if weight.ndim > 1)
     return found | {each.weight for each in targets if each.known and any(grid.holds(each.matrix()) for grid in grids)}
 
