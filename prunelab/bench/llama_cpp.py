@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory, TemporaryFile
 
 import psutil
@@ -90,8 +91,8 @@ def time_file(model: Path, prompt: int, new_tokens: int, rounds: int, device: to
             model = link
         said, memory = _run(TIMER, model, *engine_options(device), *sizes, "-o", "jsonl")
     tests = [json.loads(line) for line in said.splitlines() if line.startswith("{")]
-    rates = {PROMPT if test["n_prompt"] else GENERATION: torch.tensor(test["samples_ts"]) for test in tests}
-    return {name: float(each.quantile(0.5)) for name, each in rates.items()} | {MEMORY: memory}
+    rates = {PROMPT if test["n_prompt"] else GENERATION: float(median(test["samples_ts"])) for test in tests}
+    return rates | {MEMORY: memory}
 
 
 def _run(program: str, model: Path, *options: str) -> tuple[str, int]:
